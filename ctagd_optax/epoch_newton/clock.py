@@ -1,0 +1,42 @@
+"""Where an update stands in its epoch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from ctagd_optax.common import trees
+
+
+class EpochClock(NamedTuple):
+    count: jax.Array  # Updates so far; schedules are read here.
+    step_in_epoch: jax.Array  # t of the next update.
+    epoch: jax.Array  # Epochs finished.
+    dropped: jax.Array  # Non-finite gradients so far.
+
+    @classmethod
+    def start(cls) -> "EpochClock":
+        return cls(*(trees.new_count() for _ in cls._fields))
+
+    def is_last(self, steps_per_epoch: ArrayLike, end_of_epoch: ArrayLike) -> jax.Array:
+        """Whether the next update ends the epoch."""
+        if jnp.ndim(end_of_epoch):
+            raise ValueError(
+                f"`end_of_epoch` must be a scalar flag, got shape {jnp.shape(end_of_epoch)}."
+            )
+        is_full = self.step_in_epoch >= jnp.asarray(steps_per_epoch, jnp.int32) - 1
+        return is_full | jnp.asarray(end_of_epoch, bool)
+
+    def tick(self, is_last: jax.Array, is_finite: jax.Array) -> "EpochClock":
+        """A dropped gradient takes its turn too, so that epochs stay aligned with the loader."""
+        return EpochClock(
+            count=optax.safe_increment(self.count),
+            step_in_epoch=jnp.where(is_last, 0, self.step_in_epoch + 1),
+            epoch=trees.count_if(is_last, self.epoch),
+            dropped=trees.count_if(~is_finite, self.dropped),
+        )
+
+    def diagnostics(self) -> dict[str, jax.Array]:
+        return {"epoch": self.epoch, "step_in_epoch": self.step_in_epoch, "dropped": self.dropped}

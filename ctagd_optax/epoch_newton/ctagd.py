@@ -1,0 +1,191 @@
+"""CT-AGD: curvature-tuned accelerated gradient descent."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from ctagd_optax.common import checks, norms, trees
+from ctagd_optax.common.checks import Variant
+from ctagd_optax.common.trees import Tree
+from ctagd_optax.epoch_newton.ctagd_step import CurvatureTunedState, Settings, step
+
+Gradient = Literal["average", "last"]
+
+NEWTON_RATE = 0.5
+MIN_CURVATURE = 0.3
+MAX_CURVATURE = 1e3
+QUANTILE = 0.1
+EPS = 1e-8
+
+
+def curvature_tuned(
+    base: optax.GradientTransformation,
+    steps_per_epoch: ArrayLike,
+    *,
+    newton_rate: optax.ScalarOrSchedule = NEWTON_RATE,
+    min_curvature: ArrayLike = MIN_CURVATURE,
+    max_curvature: ArrayLike = MAX_CURVATURE,
+    quantile: ArrayLike = QUANTILE,
+    eps: ArrayLike = EPS,
+    gradient: Gradient = "average",
+    variant: Variant = "practical",
+) -> optax.GradientTransformationExtraArgs:
+    """CT-AGD over any Optax optimizer.
+
+    Over an epoch it averages the secants (g_t − g_{t−1}) / (θ_t − θ_{t−1}) into a diagonal
+    curvature Ĥ. The epoch ends with the Newton step −η₂·g̃/Ĥ, and the next one divides the base's
+    updates by γ_t, which moves linearly from the ω-quantile of Ĥ to 1.
+
+    `update(..., end_of_epoch=flag)` ends the epoch now, for loaders whose length varies.
+
+    Args:
+        base: The optimizer to speed up. It sees every gradient, and any extra arguments.
+        steps_per_epoch: T, the number of updates in an epoch, or in the longest one.
+        newton_rate: η₂, a number or a schedule over updates.
+        min_curvature: λ_min. The base's rate is multiplied by at most 1/λ_min.
+        max_curvature: λ_max.
+        quantile: ω, taken over all parameters.
+        eps: ε. A coordinate that moved no more than this gives no secant.
+        gradient: g̃, the epoch's `"average"` gradient (weighted by t) or its `"last"`.
+        variant: `"paper"` is the published formula, which can ruin a run that the base trains
+            well. `"practical"` boosts the rate and adds a capped Newton step only while the
+            gradients show that the steps fall short.
+
+    Returns:
+        A transformation whose `update` needs `params`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, ctagd_optax as co
+        >>> tx = co.curvature_tuned(optax.adam(1e-2), steps_per_epoch=10)
+        >>> hessian, params = jnp.array([1.0, 5.0]), jnp.ones(2)
+        >>> state = tx.init(params)
+        >>> for _ in range(10):
+        ...     updates, state = tx.update(hessian * params, state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(co.curvature(state, params).round(2))
+        [1. 5.]
+
+    References:
+        Graca, Silveira, Oliveira and Liu, "Accelerated Gradient Descent for Faster Convergence
+        with Minimal Overhead", https://arxiv.org/abs/2605.16017. The defaults are our own.
+    """
+    checks.optimizer("base", base)
+    checks.count("steps_per_epoch", steps_per_epoch, minimum=2)
+    checks.rate("newton_rate", newton_rate)
+    checks.positive("min_curvature", min_curvature)
+    checks.number("max_curvature", max_curvature, "a number above 0", lambda x: x > 0)
+    checks.at_most("min_curvature", min_curvature, "max_curvature", max_curvature)
+    checks.fraction("quantile", quantile)
+    checks.non_negative("eps", eps)
+    checks.option("gradient", gradient, Gradient)
+    checks.option("variant", variant, Variant)
+    base = optax.with_extra_args_support(base)
+    settings = Settings(steps_per_epoch, 0.0, min_curvature, max_curvature, quantile, eps)
+
+    def init(params: Tree) -> CurvatureTunedState:
+        checks.real_leaves("params", params)
+        return CurvatureTunedState.start(params, settings, base.init(params))
+
+    def update(
+        updates: Tree,
+        state: Any,
+        params: Tree = None,
+        *,
+        end_of_epoch: ArrayLike = False,
+        **extra: Any,
+    ) -> tuple[Tree, CurvatureTunedState]:
+        checks.update_arguments(updates, params, state.sums.curvature)
+        base_updates, base_state = base.update(updates, state.base, params, **extra)
+        updates, state = step(
+            state._replace(base=None),
+            updates,
+            params,
+            base_updates,
+            settings._replace(newton_rate=trees.value_at(newton_rate, state.clock.count)),
+            end_of_epoch,
+            practical=variant == "practical",
+            average=gradient == "average",
+        )
+        return updates, state._replace(base=base_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def ctagd(
+    learning_rate: optax.ScalarOrSchedule,
+    steps_per_epoch: ArrayLike,
+    *,
+    momentum: ArrayLike | None = None,
+    nesterov: bool = False,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    newton_rate: optax.ScalarOrSchedule = NEWTON_RATE,
+    min_curvature: ArrayLike = MIN_CURVATURE,
+    max_curvature: ArrayLike = MAX_CURVATURE,
+    quantile: ArrayLike = QUANTILE,
+    eps: ArrayLike = EPS,
+    gradient: Gradient = "average",
+    variant: Variant = "practical",
+) -> optax.GradientTransformationExtraArgs:
+    """CT-AGD over SGD. A non-finite gradient is counted and dropped.
+
+    The arguments not listed here are those of `curvature_tuned`.
+
+    Args:
+        learning_rate: η₁, a number or a schedule. Use the rate that suits `optax.sgd`.
+        steps_per_epoch: T, the number of updates in an epoch, or in the longest one.
+        momentum: As in `optax.sgd`.
+        nesterov: As in `optax.sgd`.
+        weight_decay: An L2 term. It is added to the gradient first, so it is part of Ĥ.
+
+    Returns:
+        A transformation whose `update` needs `params`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, ctagd_optax as co
+        >>> tx = co.ctagd(0.1, 3, newton_rate=1.0, gradient="last", variant="paper")
+        >>> hessian, params = jnp.array([0.5, 4.0]), jnp.ones(2)
+        >>> state = tx.init(params)
+        >>> for _ in range(3):
+        ...     updates, state = tx.update(hessian * params, state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> bool(abs(params).max() < 1e-5)
+        True
+    """
+    checks.rate("learning_rate", learning_rate)
+    checks.rate("weight_decay", weight_decay)
+    if momentum is not None:
+        checks.fraction("momentum", momentum)
+    tuned = curvature_tuned(
+        _on_finite_wide_gradients(optax.sgd(learning_rate, momentum, nesterov)),
+        steps_per_epoch,
+        newton_rate=newton_rate,
+        min_curvature=min_curvature,
+        max_curvature=max_curvature,
+        quantile=quantile,
+        eps=eps,
+        gradient=gradient,
+        variant=variant,
+    )
+    # Adding 0·params would cost a pass over the params in every reader of the gradient.
+    has_no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
+    decay = optax.identity() if has_no_decay else optax.add_decayed_weights(weight_decay)
+    return optax.chain(decay, tuned)
+
+
+def _on_finite_wide_gradients(sgd: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Gives `sgd` zeros in place of a non-finite gradient, and a momentum of at least float32."""
+
+    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+        new_updates, new_state = sgd.update(_finite_or_zero(updates), state)
+        return new_updates, optax.tree.cast_like(new_state, state)
+
+    return optax.GradientTransformation(lambda params: sgd.init(trees.widen(params)), update)
+
+
+@jax.jit
+def _finite_or_zero(grads: Tree) -> Tree:
+    is_finite = norms.norm(grads).is_finite
+    return jax.tree.map(lambda leaf: jnp.where(is_finite, leaf, 0), trees.widen(grads))
