@@ -34,6 +34,15 @@ def count(name: str, value: Any, minimum: int) -> None:
     number(name, value, allowed, lambda x: minimum <= x <= INT32_MAX and x.is_integer())
 
 
+def static_count(name: str, value: Any, minimum: int) -> None:
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"`{name}` must be a Python int, but it is traced. Mark it static: `static_argnames` "
+            "in `jax.jit`, `static_args` in `optax.inject_hyperparams`."
+        )
+    count(name, value, minimum)
+
+
 def positive(name: str, value: Any) -> None:
     number(name, value, "a finite number above 0", lambda x: 0 < x < np.inf)
 
@@ -102,10 +111,12 @@ def update_arguments(updates: Tree, params: Tree, buffer: Tree) -> None:
 
 def _same_tree(name: str, tree: Tree, buffer: Tree) -> None:
     mend = "pass the tree that `init` was given, or call `init` again"
-    if jax.tree.structure(tree) != jax.tree.structure(buffer):
+    given: object = jax.tree.structure(tree)
+    expected = jax.tree.structure(buffer)
+    if given != expected:
         raise ValueError(
             f"The tree structure of `{name}` differs from the optimizer state's: {mend}.\n"
-            f"{name}: {jax.tree.structure(tree)}\nstate: {jax.tree.structure(buffer)}"
+            f"{name}: {given}\nstate: {expected}"
         )
     pairs = zip(jax.tree.leaves_with_path(tree), jax.tree.leaves(buffer), strict=True)
     for (path, leaf), kept in pairs:

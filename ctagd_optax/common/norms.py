@@ -46,7 +46,8 @@ def _norm(entries: Callable[[], Tree]) -> Norm:
     """Takes a function, since a tree computed outside the rare second pass would be stored."""
 
     def plain(tree: Tree) -> jax.Array:
-        return jnp.sqrt(total(jax.tree.map(lambda leaf: leaf * leaf, tree)))
+        # XLA would merge leaf * leaf with Adam's own square of the gradient, and store it.
+        return jnp.sqrt(abs(total(jax.tree.map(lambda leaf: leaf * -leaf, tree))))
 
     tree = entries()
     first = plain(tree)

@@ -1,0 +1,1 @@
+"""Tuning-free variance reduction, in which one update is one gradient evaluation."""
