@@ -11,7 +11,7 @@ from ctagd_optax.common import trees
 
 
 class EpochClock(NamedTuple):
-    count: jax.Array  # Updates so far; schedules are read here.
+    updates: jax.Array  # Schedules are read here.
     step_in_epoch: jax.Array  # t of the next update.
     epoch: jax.Array  # Epochs finished.
     dropped: jax.Array  # Non-finite gradients so far.
@@ -32,7 +32,7 @@ class EpochClock(NamedTuple):
     def tick(self, is_last: jax.Array, is_finite: jax.Array) -> "EpochClock":
         """A dropped gradient takes its turn too, so that epochs stay aligned with the loader."""
         return EpochClock(
-            count=optax.safe_increment(self.count),
+            updates=optax.safe_increment(self.updates),
             step_in_epoch=jnp.where(is_last, 0, self.step_in_epoch + 1),
             epoch=trees.count_if(is_last, self.epoch),
             dropped=trees.count_if(~is_finite, self.dropped),

@@ -1,5 +1,6 @@
 """CT-AGD: curvature-tuned accelerated gradient descent."""
 
+import functools
 from typing import Any, Literal
 
 import jax
@@ -11,6 +12,7 @@ from ctagd_optax.common import checks, norms, trees
 from ctagd_optax.common.checks import Variant
 from ctagd_optax.common.trees import Tree
 from ctagd_optax.epoch_newton.ctagd_step import CurvatureTunedState, Settings, step
+from ctagd_optax.epoch_newton.wrapper import epoch_method
 
 Gradient = Literal["average", "last"]
 
@@ -72,9 +74,6 @@ def curvature_tuned(
         Graca, Silveira, Oliveira and Liu, "Accelerated Gradient Descent for Faster Convergence
         with Minimal Overhead", https://arxiv.org/abs/2605.16017. The defaults are our own.
     """
-    checks.optimizer("base", base)
-    checks.count("steps_per_epoch", steps_per_epoch, minimum=2)
-    checks.rate("newton_rate", newton_rate)
     checks.positive("min_curvature", min_curvature)
     checks.number("max_curvature", max_curvature, "a number above 0", lambda x: x > 0)
     checks.at_most("min_curvature", min_curvature, "max_curvature", max_curvature)
@@ -82,36 +81,16 @@ def curvature_tuned(
     checks.non_negative("eps", eps)
     checks.option("gradient", gradient, Gradient)
     checks.option("variant", variant, Variant)
-    base = optax.with_extra_args_support(base)
-    settings = Settings(steps_per_epoch, 0.0, min_curvature, max_curvature, quantile, eps)
-
-    def init(params: Tree) -> CurvatureTunedState:
-        checks.real_leaves("params", params)
-        return CurvatureTunedState.start(params, settings, base.init(params))
-
-    def update(
-        updates: Tree,
-        state: Any,
-        params: Tree = None,
-        *,
-        end_of_epoch: ArrayLike = False,
-        **extra: Any,
-    ) -> tuple[Tree, CurvatureTunedState]:
-        checks.update_arguments(updates, params, state.sums.curvature)
-        base_updates, base_state = base.update(updates, state.base, params, **extra)
-        updates, state = step(
-            state._replace(base=None),
-            updates,
-            params,
-            base_updates,
-            settings._replace(newton_rate=trees.value_at(newton_rate, state.clock.count)),
-            end_of_epoch,
-            practical=variant == "practical",
-            average=gradient == "average",
-        )
-        return updates, state._replace(base=base_state)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    settings = Settings(steps_per_epoch, min_curvature, max_curvature, quantile, eps)
+    return epoch_method(
+        base,
+        steps_per_epoch,
+        newton_rate,
+        functools.partial(CurvatureTunedState.start, settings=settings),
+        functools.partial(
+            step, settings=settings, practical=variant == "practical", average=gradient == "average"
+        ),
+    )
 
 
 def ctagd(

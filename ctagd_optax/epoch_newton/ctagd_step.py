@@ -19,10 +19,9 @@ from ctagd_optax.epoch_newton.secants import SecantSums
 
 
 class Settings(NamedTuple):
-    """The hyperparameters of one update, any of which may be traced."""
+    """The constant hyperparameters, any of which may be traced."""
 
     steps_per_epoch: ArrayLike
-    newton_rate: ArrayLike
     min_curvature: ArrayLike
     max_curvature: ArrayLike
     quantile: ArrayLike
@@ -43,7 +42,7 @@ class CurvatureTunedState(NamedTuple):
     base: optax.OptState
 
     @classmethod
-    def start(cls, params: Tree, settings: Settings, base: optax.OptState) -> "CurvatureTunedState":
+    def start(cls, params: Tree, base: optax.OptState, settings: Settings) -> "CurvatureTunedState":
         scalar = functools.partial(jnp.array, dtype=trees.wide_dtype(params))
         return cls(
             clock=EpochClock.start(),
@@ -56,6 +55,10 @@ class CurvatureTunedState(NamedTuple):
             max_curvature=trees.saturate(scalar(settings.max_curvature)),
             base=base,
         )
+
+    @property
+    def buffer(self) -> Tree:
+        return self.sums.curvature
 
     def curvature(self) -> Tree:
         """Ĥ."""
@@ -83,15 +86,15 @@ def step(
     grads: Tree,
     params: Tree,
     base_updates: Tree,
-    settings: Settings,
-    end_of_epoch: ArrayLike,
+    newton_rate: ArrayLike,
+    is_last: jax.Array,
     *,
+    settings: Settings,
     practical: bool,
     average: bool,
 ) -> tuple[Tree, CurvatureTunedState]:
     """One update, given the base optimizer's."""
-    is_last = state.clock.is_last(settings.steps_per_epoch, end_of_epoch)
-    length, newton_rate, lower, upper, quantile, eps = (like(x, state.multiplier) for x in settings)
+    length, lower, upper, quantile, eps = (like(x, state.multiplier) for x in settings)
     state = state._replace(min_curvature=lower, max_curvature=trees.saturate(upper))
     t = like(state.clock.step_in_epoch, length)
     grad_norm = norms.norm(grads)
@@ -122,7 +125,7 @@ def step(
         starts_secant=starts_secant,
     )
     state = state._replace(sums=sums, safeguards=safeguards)
-    state = _end_epoch(order, is_last, state, newton_rate, quantile, practical)
+    state = _end_epoch(order, is_last, state, like(newton_rate, length), quantile, practical)
 
     def combine(base_update: jax.Array, newton_step: jax.Array) -> jax.Array:
         first_order = like(base_update, newton_step) * like(state.multiplier, newton_step)
@@ -190,4 +193,4 @@ def _end_epoch(
 
 def _scale_leaves(factors: jax.Array, tree: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(trees.scale(factors[i], leaf) for i, leaf in enumerate(leaves))
+    return jax.tree.unflatten(structure, [trees.scale(factors[i], x) for i, x in enumerate(leaves)])

@@ -67,7 +67,13 @@ class _Bracket(NamedTuple):
 
 
 def clipped_quantile(
-    values: Tree, q: ArrayLike, lower: ArrayLike, upper: ArrayLike, *, weights: Tree = None, default: ArrayLike = jnp.nan,
+    values: Tree,
+    q: ArrayLike,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    *,
+    weights: Tree = None,
+    default: ArrayLike = jnp.nan,
 ) -> Quantile:
     """`np.quantile(np.clip(values, lower, upper), q)` over all leaves, for 0 < lower ≤ upper.
 

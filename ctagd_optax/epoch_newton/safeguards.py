@@ -64,7 +64,9 @@ class Safeguards(NamedTuple):
         limit = _NEWTON_SHARE * jnp.minimum(self.travel, jnp.sqrt(epoch_length) * self.last_step)
         lengths = _leaf_norms(steps)
         shares = jnp.where(lengths > limit, limit / lengths, 1)
-        return jnp.where(self.steps_fall_short & (lengths < jnp.finfo(lengths.dtype).max), shares, 0)
+        return jnp.where(
+            self.steps_fall_short & (lengths < jnp.finfo(lengths.dtype).max), shares, 0
+        )
 
 
 def _leaf_norms(tree: Tree) -> jax.Array:
