@@ -1,0 +1,42 @@
+"""CT-AGD and adaptive variance reduction, as Optax gradient transformations."""
+
+from ctagd_optax.epoch_newton.centroid import centroid_newton
+from ctagd_optax.epoch_newton.ctagd import ctagd, curvature_tuned
+from ctagd_optax.inspection import curvature, diagnostics, eval_params, sample_index, sample_key
+from ctagd_optax.loops.batch import batch_step
+from ctagd_optax.loops.compiled import MinimizeResult, minimize
+from ctagd_optax.loops.flax_steps import nnx_step, train_state_step
+from ctagd_optax.loops.statistics import refit_statistics
+from ctagd_optax.variance_reduction.adaptive import adaptive_vr
+from ctagd_optax.variance_reduction.anytime import anytime_vr
+from ctagd_optax.variance_reduction.blocks import (
+    adagrad_norm,
+    normalized_momentum,
+    normalized_storm,
+)
+from ctagd_optax.variance_reduction.reservoir import reservoir
+from ctagd_optax.variance_reduction.stages import Stage
+
+__all__ = [
+    "MinimizeResult",
+    "Stage",
+    "adagrad_norm",
+    "adaptive_vr",
+    "anytime_vr",
+    "batch_step",
+    "centroid_newton",
+    "ctagd",
+    "curvature",
+    "curvature_tuned",
+    "diagnostics",
+    "eval_params",
+    "minimize",
+    "nnx_step",
+    "normalized_momentum",
+    "normalized_storm",
+    "refit_statistics",
+    "reservoir",
+    "sample_index",
+    "sample_key",
+    "train_state_step",
+]

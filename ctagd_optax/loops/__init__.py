@@ -1,0 +1,1 @@
+"""Training steps and loops for any Optax optimizer."""

@@ -1,0 +1,69 @@
+"""`batch_step` for Flax's two kinds of training state. Flax stays optional."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ctagd_optax.common.trees import Tree
+from ctagd_optax.loops.batch import batch_step
+from ctagd_optax.state_search import unwrapped
+
+
+def train_state_step(
+    state: Any, grad_fn: Callable[[Tree], Any], *, has_aux: bool = False, **extra: Any
+) -> Any:
+    """`batch_step` in place of `TrainState.apply_gradients`; `state.step` counts batches.
+
+    Returns:
+        The new `TrainState`, or `(state, aux)` if `grad_fn` returns `(gradient, aux)`.
+    """
+    params, opt_state, *aux = batch_step(
+        state.tx, grad_fn, state.params, state.opt_state, has_aux=has_aux, **extra
+    )
+    state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
+    return (state, *aux) if has_aux else state
+
+
+def nnx_step(
+    model: Any,
+    optimizer: Any,
+    loss_fn: Callable[[Any], Any],
+    *,
+    has_aux: bool = False,
+    **extra: Any,
+) -> Any:
+    """`batch_step` in place of `nnx.grad` and `nnx.Optimizer.update`; changes both in place.
+
+    Every gradient starts from the model's state before the batch, so STORM's two see one dropout
+    mask, and BatchNorm's statistics and the random streams advance once.
+
+    Returns:
+        The last result of `loss_fn(model)`: the loss, or `(loss, aux)` with `has_aux`.
+    """
+    from flax import nnx
+
+    graph, variables, rest = nnx.split(model, optimizer.wrt, ...)
+
+    def loss(params: Tree) -> tuple[jax.Array, Any]:
+        copy = nnx.merge(graph, _refilled(variables, params), rest, copy=True)
+        result = loss_fn(copy)
+        changed = nnx.state(copy, nnx.Not(optimizer.wrt))
+        return result[0] if has_aux else result, (result, changed)
+
+    params, opt_state, (result, changed) = batch_step(
+        optimizer.tx,
+        jax.grad(loss, has_aux=True),
+        unwrapped(variables),
+        unwrapped(optimizer.opt_state),
+        has_aux=True,
+        **extra,
+    )
+    nnx.update(model, params, changed)
+    nnx.update(optimizer.opt_state, nnx.state(opt_state))
+    optimizer.step[...] += 1
+    return result
+
+
+def _refilled(variables: Tree, arrays: Tree) -> Tree:
+    return jax.tree.unflatten(jax.tree.structure(variables), jax.tree.leaves(arrays))
