@@ -1,0 +1,1 @@
+"""The demo and the benchmarks. Run each from the repository's root with `python -m`."""
