@@ -1,0 +1,141 @@
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import ctagd_optax as co
+from tests.conformance.methods import (
+    METHODS,
+    STEPS,
+    every_method,
+    gradient,
+    loop,
+    optimizer,
+    outcome,
+    plain_outcome,
+    start,
+    step_function,
+)
+from tests.driving import assert_close, assert_finite, run
+
+
+def types(tree):
+    return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype, leaf.weak_type), tree)
+
+
+@every_method
+def test_one_compilation_with_donation_and_strict_promotion(name):
+    tx = optimizer(name)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        step = jax.jit(step_function(tx), donate_argnums=(0, 1))
+        params = start()
+        params, state = loop(step, params, tx.init(params))
+        answer, scalars = jax.jit(lambda s, p: (co.eval_params(s, p), co.diagnostics(s)))(
+            state, params
+        )
+    assert step._cache_size() == 1
+    assert_close((params, answer), plain_outcome(name), 1e-4)
+    assert {leaf.shape for leaf in scalars.values()} == {()}
+
+
+@every_method
+def test_no_recompiling_without_jit(name, caplog):
+    tx = optimizer(name)
+    step = step_function(tx)
+    params, state = loop(step, start(), tx.init(start()), range(2))
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        params, state = loop(step, params, state, range(2, STEPS))
+    assert not caplog.records
+    assert_close((params, co.eval_params(state, params)), plain_outcome(name), 1e-4)
+
+
+@every_method
+@pytest.mark.parametrize("x64", [False, True])
+def test_types_are_stable_and_sums_are_wide(name, x64, request):
+    if x64:
+        request.getfixturevalue("float64")
+    dtypes = ["bfloat16", "float16", "float32", *["float64"] * x64]
+    params = {dtype: jnp.ones((i + 5, 3), dtype) for i, dtype in enumerate(dtypes)}
+    tx = optimizer(name)
+    state = jax.eval_shape(tx.init, params)
+    updates, after = jax.eval_shape(tx.update, params, state, params)
+    assert types(after) == types(state)
+    assert types(updates) == types(jax.eval_shape(co.eval_params, state, params)) == types(params)
+    if "base" not in METHODS[name].arguments:
+        for leaf in jax.tree.leaves(state):
+            assert leaf.ndim < 2 or leaf.dtype == ("float64" if len(leaf) == 8 else "float32")
+
+
+@every_method
+def test_updates_have_the_wider_dtype(name):
+    tx, params = optimizer(name), start(jnp.bfloat16)
+    updates, _ = jax.eval_shape(tx.update, start(), tx.init(params), params)
+    assert types(updates) == types(start())
+
+
+@every_method
+def test_trains_a_mixed_tree(name, float64):
+    params = {
+        k: start(dtype)[k]
+        for k, dtype in zip("bsw", ("float16", "float64", "bfloat16"), strict=True)
+    }
+    params, state, _ = run(optimizer(name), gradient, params, STEPS)
+    assert_finite(state)
+    answer = params if name == "reservoir" else co.eval_params(state, params)
+    assert optax.tree.norm(optax.tree.cast(answer, float)) < 0.85 * optax.tree.norm(start())
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if "_vr" in name])
+def test_steps_below_the_resolution_of_bfloat16_add_up(name):
+    changes = {"budget": 2000} if "adaptive" in name else {}
+    tx = optimizer(name, step_scale=2e-3, **changes)
+    narrow, wide = (
+        outcome(tx, lambda p, *_: jnp.ones_like(p), jnp.ones(1, dtype), 2000)[1]
+        for dtype in (jnp.bfloat16, jnp.float32)
+    )
+    assert wide < 0.99
+    assert_close(narrow, wide, 2**-8)
+
+
+@every_method
+def test_vmap_over_keys_and_hyperparameters(name):
+    method = METHODS[name]
+    value = method.arguments[method.tunable]
+
+    def sweep(key, value):
+        keys = {"key": key} if "key" in method.arguments else {}
+        return outcome(optimizer(name, **keys, **{method.tunable: value}))
+
+    keys = jax.vmap(jax.random.key)(jnp.array([5, 1]))
+    lanes = jax.vmap(sweep)(keys, jnp.array([value / 2, value]))
+    other, same = (jax.tree.map(lambda leaf, i=i: leaf[i], lanes) for i in range(2))
+    assert_close(same, plain_outcome(name), 1e-4)
+    assert not np.allclose(other[1]["w"], same[1]["w"])
+
+
+@every_method
+def test_lowers_for_tpu_and_cuda_without_callbacks(name):
+    tx = optimizer(name)
+    exported = jax.export.export(jax.jit(step_function(tx)), platforms=["tpu", "cuda"])
+    text = exported(start(), tx.init(start()), 0).mlir_module()
+    assert "stablehlo." in text
+    assert "custom_call" not in text
+
+
+@every_method
+def test_a_donated_update_stores_at_most_one_temporary_copy(name):
+    # A gradient that an earlier link computes, as weight decay does, is stored on top of this.
+    tx = optimizer(name, **{"weight_decay": 0.0} if name == "ctagd" else {})
+    params = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 4
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
+        params, jax.eval_shape(tx.init, params), params
+    )
+    assert lowered.compile().memory_analysis().temp_size_in_bytes <= 4 * 4 * 512**2

@@ -1,0 +1,45 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ctagd_optax as co
+from tests import everyday_uses
+from tests.driving import assert_close, run
+from tests.everyday_uses import losses
+
+
+def test_speeds_up_a_base_whose_rate_is_too_low():
+    use = everyday_uses.quadratic(0.05, noise=0.0)
+    tuned = co.curvature_tuned(use.base, use.steps_per_epoch)
+    assert losses(use, tuned).mean() < 0.7 * losses(use, use.base).mean()
+
+
+def test_weights_stop_when_the_schedule_does():
+    tx = co.ctagd(lambda t: 0.01 * (t < 25), 20)
+    path = run(tx, lambda x, *_: x, jnp.ones(3), 60).seen
+    assert_close(path[-1], path[24], 0)
+
+
+def test_only_weights_that_moved_vote_and_gamma_is_at_most_one():
+    def gamma(hessian):
+        state = run(
+            co.ctagd(0.01, 10), lambda x, *_: np.float32(hessian) * x, jnp.ones(4), 10
+        ).state
+        return co.diagnostics(state)["gamma"]
+
+    assert gamma([0, 0, 0, 0.6]) == pytest.approx(0.6, rel=1e-3)
+    assert gamma([0, 0, 0, 0]) == 1
+    assert gamma([5, 5, 5, 5]) == 1
+
+
+def test_the_newton_step_follows_the_base_rate():
+    state = run(co.ctagd(1e-3, 16), lambda x, *_: jnp.ones(1), jnp.zeros(1), 16).state
+    assert co.diagnostics(state)["newton_norm"] == pytest.approx(0.25 * 4 * 1e-3, rel=1e-3)
+
+
+def test_recovers_a_diagonal_hessian():
+    hessian = jnp.array([0.5, 2.0, 9.0])
+    params, state, _ = run(
+        co.ctagd(0.02, 9, momentum=0.5), lambda x, *_: hessian * x, jnp.ones(3), 9
+    )
+    assert_close(co.curvature(state, params), hessian, 1e-4)

@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import ctagd_optax as co
+from benchmarks import data, reliability, runs
+from benchmarks.classifiers import classifier
+from benchmarks.oracles import KINDS, Oracle
+from benchmarks.runs import METHODS
+from tests.driving import run
+
+
+def diagnostics_of(tx, oracle, steps, shared):
+    def gradient(x, t, state):
+        return oracle.gradient(x, co.sample_key(state) if shared else jax.random.key(t))
+
+    def watch(state, params):
+        answer = co.eval_params(state, params)
+        return co.diagnostics(state) | {"answer": answer, "params": params}
+
+    return jax.device_get(run(tx, gradient, oracle.start(), steps, watch).seen)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("kind", "shared"), [*((k, True) for k in KINDS), (KINDS[1], False)])
+def test_half_the_gradients_of_the_paper_variant_suffice(method, kind, shared):
+    oracle = Oracle(kind, noise=0.5, size=12, offset=1.5)
+    practical, paper = (
+        runs.scores(oracle, runs.ours(method, variant), budget, 32, shared=shared)["gradient_norm"]
+        for variant, budget in (("practical", 600), ("paper", 1200))
+    )
+    assert practical.mean() <= paper.mean()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_answer_is_no_lottery(method):
+    problem = classifier(data.digits(), hidden=(32,), batch=32)
+    answers, path_bests = reliability.accuracies(problem, runs.ours(method), 1000, keys=40)
+    assert answers.min() >= np.median(answers) - 3
+    assert np.median(answers) >= np.median(path_bests) - 2
+    assert np.median(answers) > 93
+
+
+@pytest.mark.parametrize(
+    ("budget", "kind", "shared"),
+    [(budget, KINDS[1], budget % 2) for budget in (6, 7, 12, 13, 50, 301)] + [(300, KINDS[0], 1)],
+)
+def test_adaptive_vr_ends_on_its_answer_at_exactly_the_budget(budget, kind, shared):
+    seen = diagnostics_of(co.adaptive_vr(budget, 0), Oracle(kind), budget + 2, shared)
+    assert seen["done"].argmax() == budget - 1
+    assert seen["gradients"][-1] == budget
+    assert (seen["params"][budget - 1 :] == seen["answer"][budget - 1]).all()
+
+
+@pytest.mark.parametrize("tx", [co.adaptive_vr(3000, 0), co.anytime_vr(0)], ids=METHODS)
+def test_storm_gets_gradients_only_if_it_can_use_them(tx):
+    def share(kind, shared):
+        stages = diagnostics_of(tx, Oracle(kind, noise=2.0), 3000, shared)["stage"]
+        return np.isin(stages, [co.Stage.STORM_OPEN, co.Stage.STORM_CLOSE]).mean()
+
+    assert share("average-smooth", shared=True) > 0.2
+    assert share("average-smooth", shared=False) < 0.02
+    assert share("standard-smooth", shared=True) < 0.02
+
+
+def test_a_loop_that_stops_early_gets_better_than_its_last_iterate():
+    oracle = Oracle("average-smooth")
+    seen = diagnostics_of(co.adaptive_vr(4000, 0), oracle, 2000, shared=False)
+    answer, last = (jax.vmap(oracle.loss)(seen[name][1000:]) for name in ("answer", "params"))
+    assert answer.mean() < last.mean() / 2
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_anytime_vr_renews_its_answer_every_quarter(shared):
+    seen = diagnostics_of(co.anytime_vr(0), Oracle("average-smooth"), 20_000, shared)
+    renewals = 2 + np.flatnonzero(np.diff(seen["answer"], axis=0).any(axis=1))
+    renewals = np.append(renewals[renewals >= 40], 20_000)
+    assert renewals[0] <= 50
+    assert (np.diff(renewals) <= renewals[:-1] / 4).all()
+    assert np.mean(~seen["is_training_point"]) < 0.1
+
+
+def test_a_reservoir_wins_when_the_average_is_bad():
+    """The path circles on a ring of minima, so its average is the steep point inside."""
+
+    def gradient(x, _, state):
+        spin = jnp.where(co.diagnostics(state)["is_training_point"], 1.0, 0.0)
+        radius = jnp.linalg.norm(x)
+        return 3 * (radius - 1) * x / radius + spin * jnp.array([-x[1], x[0]])
+
+    params, state, _ = run(co.adaptive_vr(2000, 0), gradient, jnp.array([1.0, 0.0]), 2000)
+    assert co.diagnostics(state)["winner"] in (1, 2)
+    assert jnp.linalg.norm(params) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("scale", [1e-2, 1e6])
+def test_the_scale_of_the_loss_hardly_matters(method, scale):
+    def scaled(budget, key):
+        return optax.chain(optax.scale(scale), runs.ours(method)(budget, key))
+
+    plain, other = (
+        runs.scores(Oracle("average-smooth"), each, 1000, 16)["gradient_norm"].mean()
+        for each in (runs.ours(method), scaled)
+    )
+    assert other == pytest.approx(plain, rel=0.3)
+
+
+@pytest.mark.parametrize("variant", ["paper", "practical"])
+@pytest.mark.parametrize(("method", "copies"), [("adaptive_vr", 6), ("anytime_vr", 12)])
+def test_copies_of_the_params(method, copies, variant):
+    state = runs.ours(method, variant)(100, 0).init(jnp.ones(1000))
+    assert optax.tree.size(state) // 1000 == copies
