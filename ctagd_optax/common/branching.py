@@ -1,7 +1,7 @@
 """Conditional work that is skipped under `vmap` too, and that XLA does in place."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,12 +23,16 @@ class InOrder:
         self.finished = jnp.array(True)  # Always true, but XLA must wait to learn so.
 
     def when(self, flag: ArrayLike, change: Callable[[Value], Value], value: Value) -> Value:
-        """`change(value)` if `flag` is true, else `value`."""
-        due, value = jax.lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry: (jnp.array(False), change(carry[1])),
-            (self.finished & flag, value),
-        )
+        """`change(value)` if `flag` is true, else `value`; always with the dtypes of `value`."""
+        in_any_lane, in_this_lane = _lanes(self.finished & flag)
+
+        def keep(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(in_this_lane, jnp.asarray(new, old.dtype), old)
+
+        def trip(carry: tuple[jax.Array, Value]) -> tuple[jax.Array, Value]:
+            return jnp.array(False), jax.tree.map(keep, change(carry[1]), carry[1])
+
+        due, value = jax.lax.while_loop(lambda carry: carry[0], trip, (in_any_lane, value))
         self.finished = ~due
         return value
 
@@ -36,3 +40,18 @@ class InOrder:
 def when(flag: ArrayLike, change: Callable[[Value], Value], value: Value) -> Value:
     """One conditional step that needs no ordering."""
     return InOrder().when(flag, change, value)
+
+
+@jax.custom_batching.custom_vmap
+def _lanes(flag: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether to run a step at all, and then whether to keep its result.
+
+    A loop with a flag per lane would hide that it makes one trip at most, and XLA would hoist its
+    work out, into every update.
+    """
+    return flag, jnp.array(True)
+
+
+@_lanes.def_vmap
+def _(size: int, is_batched: list[bool], flags: jax.Array) -> tuple[Any, tuple[bool, bool]]:
+    return (_lanes(flags.any())[0], flags), (False, True)

@@ -54,11 +54,6 @@ def blend(mean: Tree, sample: Tree, share: ArrayLike) -> Tree:
     )
 
 
-def overwrite(buffer: Tree, source: Tree) -> Tree:
-    """The values of `source` with the dtypes and shardings of `buffer`."""
-    return jax.tree.map(lambda b, s: jnp.where(False, b, like(s, b)), buffer, source)
-
-
 def saturate(leaf: jax.Array) -> jax.Array:
     """Holds a value that overflowed at the largest finite one."""
     largest = jnp.finfo(leaf.dtype).max

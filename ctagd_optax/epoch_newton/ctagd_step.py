@@ -159,7 +159,6 @@ def _end_epoch(
         voters = sums.weight if practical else None
         bounds = state.min_curvature, state.max_curvature
         found = clipped_quantile(sums.curvature, quantile, *bounds, weights=voters, default=1)
-        found = optax.tree.cast(found, quantile.dtype)
         return found._replace(value=jnp.minimum(found.value, 1)) if practical else found
 
     def newton_step(gradient: jax.Array, curvature: jax.Array, weight: jax.Array) -> jax.Array:
@@ -180,9 +179,7 @@ def _end_epoch(
             jnp.zeros_like(safeguards.travel),
         )
         steps = order.when(is_last, lambda full: _scale_leaves(shares, full), steps)
-    newton_norm = order.when(
-        is_last, lambda old: like(norms.norm(steps).value, old), state.newton_norm
-    )
+    newton_norm = order.when(is_last, lambda _: norms.norm(steps).value, state.newton_norm)
     return state._replace(
         sums=sums._replace(gradient=steps, is_open=sums.is_open & ~is_last),
         safeguards=safeguards._replace(travel=jnp.where(is_last, 0, safeguards.travel)),

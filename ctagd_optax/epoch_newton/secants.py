@@ -66,9 +66,9 @@ def accumulate(
         return weight + jnp.where(is_valid(delta), like(t, weight), 0)
 
     def add_secant(
-        mean: jax.Array, weight: jax.Array, delta: jax.Array, change: jax.Array
+        mean: jax.Array, weight: jax.Array, delta: jax.Array, fall: jax.Array
     ) -> jax.Array:
-        secant = trees.saturate(change / delta)
+        secant = trees.saturate(-fall / delta)
         blended = trees.blend(mean, secant, like(t, mean) / (weight + like(eps, mean)))
         return jnp.where(is_valid(delta), blended, mean)
 
@@ -84,13 +84,13 @@ def accumulate(
             old,
             weight,
             displacement(),
-            trees.minus(trees.overwrite(old, grads), sums.previous_gradient),
+            trees.minus(sums.previous_gradient, grads),
         ),
         curvature,
     )
     previous = order.when(
         starts_secant,
-        lambda old: trees.overwrite(old, (params, grads)),
+        lambda _: (params, grads),
         (sums.previous_params, sums.previous_gradient),
     )
     return SecantSums(

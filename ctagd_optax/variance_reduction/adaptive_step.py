@@ -232,7 +232,7 @@ def _validate(
     index = jnp.where(finishes, tournament.leader, tournament.candidate)
     point = order.when(
         finishes | (is_in(stage, Stage.VALIDATE) & (tournament.taken == 0)),
-        lambda old: trees.overwrite(old, choose(index, points)),
+        lambda _: choose(index, points),
         state.query.point,
     )
     return state._replace(

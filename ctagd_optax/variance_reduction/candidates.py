@@ -46,7 +46,7 @@ class Reservoir(NamedTuple):
         wins = flag & (log_time < self.log_time)
         is_taken = wins | (count == 0)
         return Reservoir(
-            point=order.when(is_taken, lambda old: trees.overwrite(old, point()), self.point),
+            point=order.when(is_taken, lambda _: point(), self.point),
             kept_at=jnp.where(is_taken, count, self.kept_at),
             log_time=jnp.where(wins, log_time, self.log_time),
             key=self.key,

@@ -39,7 +39,7 @@ class Frozen(NamedTuple):
 
     def freeze(self, order: InOrder, flag: jax.Array, source: Reservoir) -> "Frozen":
         return Frozen(
-            point=order.when(flag, lambda old: trees.overwrite(old, source.point), self.point),
+            point=order.when(flag, lambda _: source.point, self.point),
             kept_at=jnp.where(flag, source.kept_at, self.kept_at),
             mean=self.mean,
             finite=jnp.where(flag, 0, self.finite),

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from ctagd_optax.common import norms, trees
 from ctagd_optax.common.branching import InOrder
-from ctagd_optax.common.trees import Tree, like
+from ctagd_optax.common.trees import Tree
 from ctagd_optax.variance_reduction import rules
 
 
@@ -26,13 +26,13 @@ class Estimator(NamedTuple):
 
     def hold(self, order: InOrder, flag: jax.Array, grads: Tree) -> "Estimator":
         """Keeps `grads` for the next update only."""
-        held = order.when(flag, lambda old: trees.overwrite(old, grads), self.held)
+        held = order.when(flag, lambda _: grads, self.held)
         return self._replace(held=held, is_holding=flag)
 
     def gap(self, order: InOrder, flag: jax.Array, grads: Tree) -> jax.Array:
         """The distance from the held gradient to `grads`, or 0."""
         zero = jnp.zeros((), trees.wide_dtype(self.held))
-        return order.when(flag, lambda _: like(norms.distance(self.held, grads), zero), zero)
+        return order.when(flag, lambda _: norms.distance(self.held, grads), zero)
 
     def mix(self, order: InOrder, flag: jax.Array, grads: Tree, beta: ArrayLike) -> "Estimator":
         value = order.when(flag, lambda old: rules.momentum(old, grads, beta), self.value)
@@ -58,6 +58,6 @@ class Estimator(NamedTuple):
 
         def moved(old: Tree) -> Tree:
             step = rules.normalized_step(self.value, length, norms.norm(self.value))
-            return trees.overwrite(old, jax.tree.map(jnp.add, origin(old), step))
+            return jax.tree.map(jnp.add, origin(old), step)
 
         return order.when(flag, moved, point)

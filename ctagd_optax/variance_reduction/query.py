@@ -38,13 +38,11 @@ class Query(NamedTuple):
         return jax.tree.map(unround, params, self.point if asked is None else asked)
 
     def measure_drift(self, order: InOrder, flag: jax.Array, params: Tree) -> "Query":
-        drift = order.when(
-            flag, lambda old: like(norms.distance(self.point, params), old), self.drift
-        )
+        drift = order.when(flag, lambda _: norms.distance(self.point, params), self.drift)
         return self._replace(drift=drift)
 
     def go_to(self, order: InOrder, flag: jax.Array, target: Callable[[], Tree]) -> "Query":
-        point = order.when(flag, lambda old: trees.overwrite(old, target()), self.point)
+        point = order.when(flag, lambda _: target(), self.point)
         return self._replace(point=point)
 
     def updates(self, grads: Tree, params: Tree) -> tuple[Tree, "Query"]:

@@ -32,7 +32,7 @@ class Report(NamedTuple):
         norms: jax.Array,
     ) -> "Report":
         return Report(
-            point=order.when(flag, lambda old: trees.overwrite(old, point()), self.point),
+            point=order.when(flag, lambda _: point(), self.point),
             winner=jnp.where(flag, winner, self.winner),
             winner_at=jnp.where(flag, winner_at, self.winner_at),
             norms=jnp.where(flag, norms, self.norms),

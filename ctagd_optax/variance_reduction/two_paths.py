@@ -34,7 +34,7 @@ class Visit(NamedTuple):
         return is_in(self.stage, *stages)
 
     def store(self, order: InOrder, flag: jax.Array, buffer: Tree) -> Tree:
-        return order.when(flag, lambda old: trees.overwrite(old, self.point()), buffer)
+        return order.when(flag, lambda _: self.point(), buffer)
 
 
 class StormPath(NamedTuple):
@@ -115,7 +115,7 @@ class AdaGradPath(NamedTuple):
         )
 
         def moved(old: Tree) -> Tree:
-            step = trees.overwrite(old, scale.step(visit.grads, visit.grad_norm, rate))
+            step = optax.tree.cast_like(scale.step(visit.grads, visit.grad_norm, rate), old)
             return jax.tree.map(jnp.add, visit.point(), step)
 
         point = order.when(is_due | (visit.number == 0), moved, self.point)

@@ -126,16 +126,17 @@ def test_lowers_for_tpu_and_cuda_without_callbacks(name):
 
 
 @every_method
-def test_a_donated_update_stores_at_most_one_temporary_copy(name):
+@pytest.mark.parametrize("lanes", [(), (4,)], ids=["plain", "vmap"])
+def test_a_donated_update_stores_at_most_one_temporary_copy(name, lanes):
     # A gradient that an earlier link computes, as weight decay does, is stored on top of this.
     tx = optimizer(name, **{"weight_decay": 0.0} if name == "ctagd" else {})
-    params = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 4
+    params = [jax.ShapeDtypeStruct((*lanes, 512, 512), jnp.float32)] * 4
+    batched = jax.vmap if lanes else lambda function: function
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(
-        params, jax.eval_shape(tx.init, params), params
-    )
-    assert lowered.compile().memory_analysis().temp_size_in_bytes <= 4 * 4 * 512**2
+    state = jax.eval_shape(batched(tx.init), params)
+    compiled = jax.jit(batched(step), donate_argnums=(0, 1)).lower(params, state, params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= sum(4 * leaf.size for leaf in params)
