@@ -18,6 +18,8 @@ from benchmarks.runs import METHODS
 # The gradients that Algorithm 2 has used at a report, so that each point is equally fresh.
 BUDGETS = tuple(5 * 2**k - 3 for k in range(6, 15, 2))
 KEYS = 128
+# From the far start, the shortest runs of Algorithm 1 cannot reach the minimum.
+OFFSETS = {"near": 0.3, "far": 1.0}
 VARIANTS = ("paper", "practical")
 EXPONENTS = {"noiseless": -1 / 2, "average-smooth": -1 / 3, "standard-smooth": -1 / 4}
 LOG_POWERS = {"noiseless": 0, "average-smooth": 1, "standard-smooth": 1 / 2}  # Algorithm 2's.
@@ -99,7 +101,7 @@ def tables(rows: list[dict[str, Any]]) -> str:
         [
             [
                 f"`{paper['method']}`",
-                paper["oracle"],
+                paper["oracle"] + (", far start" if paper["start"] == "far" else ""),
                 f"{paper['table_slope']:.2f}",
                 slope(paper),
                 slope(practical),
@@ -125,8 +127,16 @@ def plot(rows: list[dict[str, Any]]) -> None:
 
 
 if __name__ == "__main__":
-    cases = tqdm(list(product(METHODS, KINDS, VARIANTS)))
-    rows = [measure(Oracle(kind), method, v, BUDGETS, KEYS) for method, kind, v in cases]
+    cases: list[Any] = [
+        *product(["near"], METHODS, KINDS),
+        ("far", "adaptive_vr", "standard-smooth"),
+    ]
+    rows = [
+        measure(Oracle(kind, offset=OFFSETS[start]), method, variant, BUDGETS, KEYS)
+        | {"start": start}
+        for start, method, kind in tqdm(cases)
+        for variant in VARIANTS
+    ]
     reporting.save("rates", rows)
     reporting.publish("rates", tables(rows))
-    plot(rows)
+    plot([row for row in rows if row["start"] == "near"])

@@ -63,9 +63,10 @@ def tables(rows: list[dict[str, Any]]) -> str:
 
 
 if __name__ == "__main__":
+    # With 41 and 101 updates between checks, they fall on every point of a five-gradient round.
     problems = {
-        "digits": (classifier(data.digits(), hidden=(64,), batch=32), 2000),
-        "Fashion-MNIST": (classifier(data.fashion_mnist(), hidden=(32,), batch=32), 5000),
+        "digits": (classifier(data.digits(), hidden=(64,), batch=32), 2050),
+        "Fashion-MNIST": (classifier(data.fashion_mnist(), hidden=(32,), batch=32), 5050),
     }
     rows = []
     cases = product(problems, runs.METHODS, ("paper", "practical"))

@@ -38,7 +38,9 @@ class CentroidNewtonState(NamedTuple):
         return self.regression.curvature(self.trust_radius)
 
     def diagnostics(self) -> dict[str, jax.Array]:
-        return {"newton_norm": self.newton_norm, **self.clock.diagnostics()}
+        one = jnp.ones_like(self.newton_norm)  # So that one logger serves every epoch method.
+        scalars = {"gamma": one, "rate_multiplier": one, "newton_norm": self.newton_norm}
+        return scalars | self.clock.diagnostics()
 
 
 def centroid_newton(

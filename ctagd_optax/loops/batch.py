@@ -22,7 +22,7 @@ def batch_step(
     *,
     has_aux: bool = False,
     **extra: Any,
-) -> Any:
+) -> tuple[Any, ...]:
     """All the work that `tx` wants on one batch: one update, and a second if STORM asks.
 
     Both gradients come from `grad_fn` and pass through the whole chain, so dropout masks, `pmean`

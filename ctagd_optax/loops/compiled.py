@@ -73,7 +73,13 @@ def minimize(
         key = 0 if key is None else key
         check_key(key)
         stream = key_data(key, stream=0)
-    return _run(params, opt_state, stream, grad_fn, tx, monitor, int(steps), int(records), progress)
+    run = _compiled(grad_fn, tx, monitor, int(steps), int(records), progress)
+    return run(params, opt_state, stream)
+
+
+@functools.lru_cache(maxsize=4)  # Small, since an entry keeps the data of its `grad_fn` alive.
+def _compiled(*options: Any) -> Callable[..., MinimizeResult]:
+    return jax.jit(lambda params, state, stream: _run(params, state, stream, *options))
 
 
 class _Run(NamedTuple):
@@ -85,7 +91,6 @@ class _Run(NamedTuple):
     gradient_norm: jax.Array
 
 
-@functools.partial(jax.jit, static_argnums=range(3, 9))
 def _run(
     params: Tree,
     opt_state: optax.OptState,

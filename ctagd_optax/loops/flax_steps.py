@@ -43,10 +43,10 @@ def nnx_step(
     """
     from flax import nnx
 
-    graph, variables, rest = nnx.split(model, optimizer.wrt, ...)
+    graph, variables, *rest = nnx.split(model, optimizer.wrt, ...)
 
     def loss(params: Tree) -> tuple[jax.Array, Any]:
-        copy = nnx.merge(graph, _refilled(variables, params), rest, copy=True)
+        copy = nnx.merge(graph, _refilled(variables, params), *rest, copy=True)
         result = loss_fn(copy)
         changed = nnx.state(copy, nnx.Not(optimizer.wrt))
         return result[0] if has_aux else result, (result, changed)

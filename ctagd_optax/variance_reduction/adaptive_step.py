@@ -39,6 +39,7 @@ class AdaptiveState(NamedTuple):
     first_phase_end: jax.Array
     noise: jax.Array  # ‖G − G′‖ of the test that failed; 0 while none has.
     storm_noise: jax.Array  # √Σ‖g(x_t) − g(x_{t−1})‖² over STORM's pairs.
+    storm_failed: jax.Array
 
     @classmethod
     def start(cls, params: Tree, key: Key, plan: Plan) -> "AdaptiveState":
@@ -56,6 +57,7 @@ class AdaptiveState(NamedTuple):
             first_phase_end=trees.new_count(plan.first_phase_end),
             noise=jnp.zeros((), trees.wide_dtype(params)),
             storm_noise=jnp.zeros((), trees.wide_dtype(params)),
+            storm_failed=jnp.array(False),
         )
 
     def answer(self) -> tuple[jax.Array, Tree]:
@@ -127,9 +129,11 @@ def _estimate(
     is_pair = at(Stage.STORM_CLOSE) & is_finite & estimator.is_holding & same_sample
     gap = estimator.gap(order, is_test | (is_pair & plan.practical), grads)
     fails_test = is_test & (gap > plan.test_threshold)
+    storm_noise = trees.saturate(jnp.hypot(state.storm_noise, jnp.where(is_pair, gap, 0)))
     state = state._replace(
         noise=jnp.where(fails_test, gap, state.noise),
-        storm_noise=trees.saturate(jnp.hypot(state.storm_noise, jnp.where(is_pair, gap, 0))),
+        storm_noise=storm_noise,
+        storm_failed=state.storm_failed | (is_pair & (storm_noise > _allowance(state, plan))),
         first_phase_end=jnp.where(
             fails_test, plan.first_phase_end_after_switch(used), state.first_phase_end
         ),
@@ -141,7 +145,7 @@ def _estimate(
     beta = jnp.where(at(Stage.VALIDATE), state.tournament.share, beta)
     mixes = at(Stage.DIRECT, Stage.SWITCH, Stage.MOMENTUM, Stage.STORM_START, Stage.VALIDATE)
     estimator = estimator.mix(order, mixes & is_finite, grads, beta)
-    estimator = estimator.close_pair(order, is_pair & ~_storm_failed(state), grads, plan.storm_beta)
+    estimator = estimator.close_pair(order, is_pair & ~state.storm_failed, grads, plan.storm_beta)
     estimator = estimator.hold(order, at(Stage.DIRECT, Stage.STORM_OPEN) & is_finite, grads)
 
     length = jnp.select(
@@ -152,9 +156,14 @@ def _estimate(
     return state._replace(estimator=estimator), length * plan.decay(used, length.dtype)
 
 
-def _storm_failed(state: AdaptiveState) -> jax.Array:
-    """Whether STORM's corrections have added more noise to v than a fresh gradient would."""
-    return state.storm_noise > state.noise + SMALL_GRADIENT
+def _allowance(state: AdaptiveState, plan: Plan) -> jax.Array:
+    """The `storm_noise` at which STORM's estimate would be worse than momentum's.
+
+    Corrections of size D leave an error of D²/2β_V in v, and momentum has β_S·σ²/2.
+    """
+    pairs = like((state.samples.gradients - state.first_phase_end) // 2, state.noise)
+    sigma = (state.noise + SMALL_GRADIENT) / 2**0.5
+    return sigma * jnp.sqrt(pairs * plan.storm_beta * plan.momentum_beta)
 
 
 def _next_stage(state: AdaptiveState, plan: Plan) -> jax.Array:
@@ -167,7 +176,7 @@ def _next_stage(state: AdaptiveState, plan: Plan) -> jax.Array:
         (left <= 0, Stage.VALIDATE),
         (at(Stage.STORM_OPEN), Stage.STORM_CLOSE),
         (used == state.first_phase_end, Stage.STORM_START),
-        (in_second_phase & (left >= 2) & ~_storm_failed(state), Stage.STORM_OPEN),
+        (in_second_phase & (left >= 2) & ~state.storm_failed, Stage.STORM_OPEN),
         (at(Stage.DIRECT), Stage.TEST),
         (at(Stage.TEST) & (state.noise == 0), Stage.DIRECT),
         (at(Stage.TEST), Stage.SWITCH),
@@ -202,7 +211,8 @@ def _summarize_path(
         count,
     )
     averages = on_path & (validates_next | plan.practical)
-    t = count + 1 if plan.practical else jnp.ones_like(count)
+    # Without noise there is nothing to average away, and t = 1 keeps the latest iterate.
+    t = jnp.where((state.noise > 0) & plan.practical, count + 1, 1)
     average = candidates.average_in(order, averages, state.average, here, t)
     return state._replace(
         first=first, second=second, average=average, has_average=state.has_average | averages

@@ -151,11 +151,11 @@ def test_reduce_on_plateau_in_the_base_gets_its_value(wrap):
 
 
 @every_method
-def test_reduce_on_plateau_on_the_step_length(name):
-    """After `adaptive_vr` or `anytime_vr` it would shorten their hops too; see the manual."""
-    tx = optax.chain(optimizer(name), optax.contrib.reduce_on_plateau(patience=2))
-    result = outcome(tx, extra=lambda t: {"value": 1 / (t + 1.0)})
-    assert_close(result, plain_outcome(name), 1e-4)
+def test_reduce_on_plateau_after(name):
+    plateau = optax.contrib.reduce_on_plateau(factor=0.5, patience=20)
+    result = outcome(optax.chain(optimizer(name), plateau), extra=lambda _: {"value": 1.0})
+    by_schedule = optax.scale_by_schedule(lambda t: 0.5 ** (t // 20))
+    assert_close(result, outcome(optax.chain(optimizer(name), by_schedule)), 1e-4)
 
 
 @every_method

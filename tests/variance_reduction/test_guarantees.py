@@ -9,6 +9,12 @@ from benchmarks.oracles import KINDS, Oracle
 @pytest.mark.parametrize("method", ["adaptive_vr", "anytime_vr"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_meets_the_bound_and_the_rate(kind, method, variant):
-    curve = rates.measure(Oracle(kind, size=8), method, variant, rates.BUDGETS[:3], keys=64)
+    curve = rates.measure(
+        Oracle(kind, size=8, offset=rates.OFFSETS["near"]),
+        method,
+        variant,
+        rates.BUDGETS[:3],
+        keys=64,
+    )
     assert (np.array(curve["mean"]) < curve["bound"]).all()
     assert curve["slope_interval"][0] <= curve["table_slope"]

@@ -37,7 +37,7 @@ def test_half_the_gradients_of_the_paper_variant_suffice(method, kind, shared):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_answer_is_no_lottery(method):
     problem = classifier(data.digits(), hidden=(32,), batch=32)
-    answers, path_bests = reliability.accuracies(problem, runs.ours(method), 1000, keys=40)
+    answers, path_bests = reliability.accuracies(problem, runs.ours(method), 1050, keys=40)
     assert answers.min() >= np.median(answers) - 3
     assert np.median(answers) >= np.median(path_bests) - 2
     assert np.median(answers) > 93
