@@ -56,7 +56,7 @@ def _mean_scores(problem: runs.Problem, points: list[Any]) -> Scores:
 
 
 def _tuned(problem: runs.Problem, factory: Factory, budget: int, keys: jax.Array) -> Scores:
-    """Per measure, climbs a grid of half decades on other keys until both neighbours are worse."""
+    """Per measure, the best of a grid of half decades on other keys, grown past its edge."""
 
     def scores(level: int, keys: jax.Array) -> Scores:
         rate = 10 ** (level / 2)
@@ -68,9 +68,11 @@ def _tuned(problem: runs.Problem, factory: Factory, budget: int, keys: jax.Array
     trial = functools.cache(lambda level: scores(level, tuning_keys))
     final = functools.cache(lambda level: scores(level, keys))
 
-    def best(measure: str, level: int = -5) -> float:
-        better = min((level, level - 1, level + 1), key=lambda each: trial(each)[measure])
-        return final(level)[measure] if better == level else best(measure, better)
+    def best(measure: str, levels: range = range(-8, 1)) -> float:
+        level = min(levels, key=lambda each: trial(each)[measure])
+        if level in levels[1:-1]:
+            return final(level)[measure]
+        return best(measure, range(levels.start - 1, levels.stop + 1))
 
     return {measure: best(measure) for measure in MEASURES}
 

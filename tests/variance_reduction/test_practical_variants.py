@@ -65,6 +65,24 @@ def test_storm_gets_gradients_only_if_it_can_use_them(tx):
     assert share("standard-smooth", shared=True) < 0.02
 
 
+def test_storm_stops_at_once_when_shared_samples_have_kinks():
+    """As in a ReLU network, a short step changes some entries of a sample's gradient by a lot."""
+
+    def kinked(x, _, state):
+        return jnp.sign(x - jax.random.normal(co.sample_key(state), x.shape))
+
+    def watch(state, _):
+        return co.diagnostics(state)["stage"]
+
+    stages = run(co.adaptive_vr(8000, 0), kinked, jnp.ones(20), 8000, watch).seen
+    assert 0 < np.sum(stages == co.Stage.STORM_CLOSE) < 100
+
+
+def test_without_noise_the_answer_is_not_held_back_by_the_average():
+    oracle = Oracle("noiseless", offset=2.0)
+    assert runs.scores(oracle, runs.ours("adaptive_vr"), 2000, 1)["gradient_norm"] < 2e-3
+
+
 def test_a_loop_that_stops_early_gets_better_than_its_last_iterate():
     oracle = Oracle("average-smooth")
     seen = diagnostics_of(co.adaptive_vr(4000, 0), oracle, 2000, shared=False)
