@@ -15,7 +15,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(VENV)/bin/mypy
 
 benchmarks: $(VENV)/.benchmarks
-	set -e; for name in step_cost rates variants reliability peers; do \
+	set -e; for name in step_cost curvature rates variants reliability peers; do \
 		$(VENV)/bin/python -m benchmarks.$$name; \
 	done
 

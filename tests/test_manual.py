@@ -23,7 +23,9 @@ def test_the_recipes_pass_their_own_assertions():
     exec(code, {"__name__": __name__})
 
 
-@pytest.mark.parametrize("name", ["step_cost", "rates", "variants", "reliability", "peers"])
+@pytest.mark.parametrize(
+    "name", ["step_cost", "curvature", "rates", "variants", "reliability", "peers"]
+)
 def test_the_tables_come_from_the_committed_results(name):
     manual = reporting.MANUAL.read_text("utf-8")
     tables = importlib.import_module(f"benchmarks.{name}").tables(reporting.load(name)["rows"])

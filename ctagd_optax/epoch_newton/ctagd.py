@@ -151,7 +151,13 @@ def ctagd(
     # Adding 0·params would cost a pass over the params in every reader of the gradient.
     has_no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
     decay = optax.identity() if has_no_decay else optax.add_decayed_weights(weight_decay)
-    return optax.chain(decay, tuned)
+    chain = optax.chain(decay, tuned)
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
+        checks.update_arguments(updates, params, state[1].buffer)  # Before the decay trips on them.
+        return chain.update(updates, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(chain.init, update)
 
 
 def _on_finite_wide_gradients(sgd: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -107,11 +107,8 @@ def step(
     order = InOrder()
     safeguards = state.safeguards
     if practical:
-        safeguards = order.when(
-            ends_secant,
-            lambda old: old.observe(grads, grad_norm.value, params, state.sums.previous_params),
-            safeguards,
-        )
+        displacement = functools.partial(state.sums.displacement, params)
+        safeguards = safeguards.observe(order, ends_secant, grads, grad_norm.value, displacement)
     sums = secants.accumulate(
         order,
         state.sums,

@@ -5,12 +5,14 @@ unbiased, since the noise in g_t is independent of Δ_t, and for a convex loss i
 in the loss from above. Longer steps are allowed only while the recent slopes are negative.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ctagd_optax.common import norms, trees
+from ctagd_optax.common.branching import InOrder
 from ctagd_optax.common.trees import Tree, like
 
 SAMPLE_EVERY = 2  # Measuring every other step halves the memory traffic of the sums.
@@ -36,13 +38,23 @@ class Safeguards(NamedTuple):
         return self.slope < -self.slope_error
 
     def observe(
-        self, grads: Tree, grad_norm: jax.Array, params: Tree, previous_params: Tree
+        self,
+        order: InOrder,
+        flag: jax.Array,
+        grads: Tree,
+        grad_norm: jax.Array,
+        displacement: Callable[[], Tree],
     ) -> "Safeguards":
-        # Δ and −Δ, since XLA would store a difference that two sums share.
-        slope = norms.total(
-            jax.tree.map(lambda d, g: d * like(g, d), trees.minus(params, previous_params), grads)
-        )
-        steps = _leaf_norms(trees.minus(previous_params, params))
+        """Measures the last step, in two parts, since XLA would store a Δ that two sums share."""
+        steps = order.when(flag, lambda _: _leaf_norms(displacement()), self.last_step)
+
+        def with_slope(_: Safeguards) -> Safeguards:
+            products = jax.tree.map(lambda d, g: d * like(g, d), displacement(), grads)
+            return self._add(norms.total(products), steps, grad_norm)
+
+        return order.when(flag, with_slope, self)
+
+    def _add(self, slope: jax.Array, steps: jax.Array, grad_norm: jax.Array) -> "Safeguards":
         # An unstable direction has taken over, so older slopes, however steep, are void.
         overshot = slope > _OVERSHOOT_COSINE * grad_norm * jnp.linalg.norm(steps)
         total = _DISCOUNT * self.slope + slope

@@ -37,6 +37,10 @@ class SecantSums(NamedTuple):
             is_open=jnp.array(False),
         )
 
+    def displacement(self, params: Tree) -> Tree:
+        """Δ, as it really happened."""
+        return trees.minus(params, self.previous_params)
+
 
 def accumulate(
     order: InOrder,
@@ -56,9 +60,6 @@ def accumulate(
     total_weight = jnp.where(is_open, sums.total_weight, 0) + t
     share = jnp.where(is_open & average, t / jnp.maximum(total_weight, 1), 1)
 
-    def displacement() -> Tree:
-        return trees.minus(params, sums.previous_params)
-
     def is_valid(delta: jax.Array) -> jax.Array:
         return abs(delta) > like(eps, delta)
 
@@ -75,7 +76,7 @@ def accumulate(
     curvature, weight = order.when(~is_open, optax.tree.zeros_like, (sums.curvature, sums.weight))
     gradient = order.when(is_finite, lambda old: trees.blend(old, grads, share), sums.gradient)
     weight = order.when(
-        ends_secant, lambda old: jax.tree.map(add_weight, old, displacement()), weight
+        ends_secant, lambda old: jax.tree.map(add_weight, old, sums.displacement(params)), weight
     )
     curvature = order.when(
         ends_secant,
@@ -83,7 +84,7 @@ def accumulate(
             add_secant,
             old,
             weight,
-            displacement(),
+            sums.displacement(params),
             trees.minus(sums.previous_gradient, grads),
         ),
         curvature,

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import export
 
 import ctagd_optax as co
 from tests.conformance.methods import (
@@ -119,7 +120,7 @@ def test_vmap_over_keys_and_hyperparameters(name):
 @every_method
 def test_lowers_for_tpu_and_cuda_without_callbacks(name):
     tx = optimizer(name)
-    exported = jax.export.export(jax.jit(step_function(tx)), platforms=["tpu", "cuda"])
+    exported = export.export(jax.jit(step_function(tx)), platforms=["tpu", "cuda"])
     text = exported(start(), tx.init(start()), 0).mlir_module()
     assert "stablehlo." in text
     assert "custom_call" not in text
@@ -139,4 +140,5 @@ def test_a_donated_update_stores_at_most_one_temporary_copy(name, lanes):
 
     state = jax.eval_shape(batched(tx.init), params)
     compiled = jax.jit(batched(step), donate_argnums=(0, 1)).lower(params, state, params).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes <= sum(4 * leaf.size for leaf in params)
+    copies = compiled.memory_analysis().temp_size_in_bytes / sum(4 * leaf.size for leaf in params)
+    assert copies < 1.01  # The hundredth is for scalars and partial sums.
