@@ -68,8 +68,11 @@ def _tuned(problem: runs.Problem, factory: Factory, budget: int, keys: jax.Array
     trial = functools.cache(lambda level: scores(level, tuning_keys))
     final = functools.cache(lambda level: scores(level, keys))
 
+    trained = float(problem.loss(problem.start())) / 2
+
     def best(measure: str, levels: range = range(-8, 1)) -> float:
-        level = min(levels, key=lambda each: trial(each)[measure])
+        # A network whose units have all died has a tiny gradient, so a trial must have trained.
+        level = min(levels, key=lambda x: (trial(x)["loss"] > trained, trial(x)[measure]))
         if level in levels[1:-1]:
             return final(level)[measure]
         return best(measure, range(levels.start - 1, levels.stop + 1))
