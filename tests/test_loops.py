@@ -59,6 +59,14 @@ def test_batch_step_traces_grad_fn_once_and_returns_the_last_aux(tx):
         assert_close(at, path[gradients - 1], 1e-4)
 
 
+@pytest.mark.parametrize("tx", [co.anytime_vr(0), co.adaptive_vr(20, 0), STORM])
+def test_batch_step_updates_the_state_in_place(tx):
+    params = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 4
+    step = jax.jit(lambda *args: co.batch_step(tx, lambda p: p, *args), donate_argnums=(0, 1))
+    memory = step.lower(params, jax.eval_shape(tx.init, params)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1.01 * sum(4 * leaf.size for leaf in params)
+
+
 def test_batch_step_without_jit_matches_and_compiles_nothing_new(caplog):
     params, state = START, STORM.init(START)
     for t in range(6):

@@ -65,9 +65,11 @@ class Regression(NamedTuple):
         """Ĥ = max(cov / var, |ḡ| / (trust_radius·√var)), and 0 where var is 0."""
 
         def estimate(gradient: jax.Array, covariance: jax.Array, variance: jax.Array) -> jax.Array:
+            has_moved = variance > 0
+            variance = jnp.where(has_moved, variance, 1)
             radius = like(trees.leading(trust_radius, variance), variance) * jnp.sqrt(variance)
             slope = jnp.maximum(covariance / variance, abs(gradient) / radius)
-            return jnp.where(variance > 0, trees.saturate(slope), 0)
+            return jnp.where(has_moved, trees.saturate(slope), 0)
 
         return jax.tree.map(estimate, self.gradient, self.covariance, self.variance)
 
@@ -76,6 +78,6 @@ class Regression(NamedTuple):
 
         def move(centroid: jax.Array, gradient: jax.Array, curvature: jax.Array) -> jax.Array:
             rate = like(trees.leading(newton_rate, centroid), centroid)
-            return centroid - rate * jnp.where(curvature > 0, gradient / curvature, 0)
+            return centroid - rate * (gradient / jnp.where(curvature > 0, curvature, jnp.inf))
 
         return jax.tree.map(move, self.centroid, self.gradient, self.curvature(trust_radius))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
@@ -55,12 +56,14 @@ def batch_step(
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((params, opt_state))):
         grad_fn = _traced_once(grad_fn)
 
-    def update(carry: tuple[Any, ...], same_sample: bool) -> tuple[Any, ...]:
+    def update(carry: tuple[Any, ...], same_sample: ArrayLike) -> tuple[Any, ...]:
         params, opt_state = carry[:2]
         grads, *aux = grad_fn(params) if has_aux else (grad_fn(params),)
         return *apply_gradient(tx, grads, params, opt_state, same_sample, **extra), *aux
 
-    result = update((params, opt_state), same_sample=False)
+    # A pair that is still open cannot be closed on this batch. A constant `False` would say so too,
+    # but XLA hoists the work out of a step that it knows will never run.
+    result = update((params, opt_state), same_sample=jnp.logical_not(wants_repeat(opt_state)))
     is_wanted = wants_repeat(result[1])
     repeat = functools.partial(update, same_sample=True)
     if isinstance(is_wanted, jax.core.Tracer):

@@ -65,6 +65,27 @@ def test_shard_map_with_a_batch_on_each_device(name):
     assert_close((params, co.eval_params(state, params)), plain_outcome(name), 2e-3)
 
 
+@pytest.mark.parametrize("name", ["ctagd", "anytime_vr"])
+def test_batch_step_under_shard_map_with_an_aux_per_device(name):
+    tx, mesh = optimizer(name), jax.make_mesh((8,), ("x",))
+
+    def sharded(params, state, t, offset):
+        def grad_fn(params):
+            return mean_gradient(offset[0])(params, t), offset
+
+        return co.batch_step(tx, grad_fn, params, state, has_aux=True)
+
+    def plain(params, state, t):
+        return co.batch_step(tx, lambda p: gradient(p, t), params, state)
+
+    expected = loop(jax.jit(plain), start(), tx.init(start()))[0]
+    with jax.set_mesh(mesh):
+        specs = {"in_specs": (P(), P(), P(), P("x")), "out_specs": (P(), P(), P("x"))}
+        step, offsets = jax.jit(jax.shard_map(sharded, **specs)), jax.device_put(OFFSETS, P("x"))
+        params, _ = loop(lambda *args: step(*args, offsets)[:2], start(), tx.init(start()))
+    assert_close(params, expected, 2e-3)
+
+
 @every_method
 def test_shard_map_refuses_sharded_params(name):
     tx, mesh = optimizer(name), jax.make_mesh((8,), ("x",), axis_types=(AxisType.Auto,))

@@ -32,7 +32,7 @@ def trace(tx, gradient, steps, reservoirs):
 
     seen = run(tx, lambda x, _, s: gradient(x, co.sample_index(s)), START, steps, watch).seen
     points, samples, *rest = jax.device_get(seen)
-    return np.vstack([START, points]), np.append(0, samples), *rest
+    return np.vstack([START, points]), [0, *samples], *rest
 
 
 def adaptive_reservoirs(state):
