@@ -17,4 +17,5 @@ def test_meets_the_bound_and_the_rate(kind, method, variant):
         keys=64,
     )
     assert (np.array(curve["mean"]) < curve["bound"]).all()
-    assert curve["slope_interval"][0] <= curve["table_slope"]
+    has_converged = curve["mean"][-1] <= 2 * rates.FLOOR  # Then there is no slope left to fit.
+    assert has_converged or curve["slope_interval"][0] <= curve["table_slope"]

@@ -106,7 +106,8 @@ def test_a_reservoir_wins_when_the_average_is_bad():
     def gradient(x, _, state):
         spin = jnp.where(co.diagnostics(state)["is_training_point"], 1.0, 0.0)
         radius = jnp.linalg.norm(x)
-        return 3 * (radius - 1) * x / radius + spin * jnp.array([-x[1], x[0]])
+        noise = 0.01 * jax.random.normal(co.sample_key(state), (2,))
+        return 3 * (radius - 1) * x / radius + spin * jnp.array([-x[1], x[0]]) + noise
 
     params, state, _ = run(co.adaptive_vr(2000, 0), gradient, jnp.array([1.0, 0.0]), 2000)
     assert co.diagnostics(state)["winner"] in (1, 2)
