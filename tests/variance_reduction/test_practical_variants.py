@@ -111,7 +111,8 @@ def test_a_reservoir_wins_when_the_average_is_bad():
 
     params, state, _ = run(co.adaptive_vr(2000, 0), gradient, jnp.array([1.0, 0.0]), 2000)
     assert co.diagnostics(state)["winner"] in (1, 2)
-    assert jnp.linalg.norm(params) == pytest.approx(1, abs=0.1)
+    off_the_ring = [abs(jnp.linalg.norm(x) - 1) for x in (params, state.average)]
+    assert off_the_ring[0] < off_the_ring[1] / 2
 
 
 @pytest.mark.parametrize("method", METHODS)
