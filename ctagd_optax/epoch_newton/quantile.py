@@ -150,8 +150,8 @@ def _search(
 ) -> tuple[jax.Array, jax.Array]:
     """A float at which the rising `surplus_at` is 0, or else the first at which it is positive.
 
-    Takes and returns floats with their surplus. Interpolation needs about a third of the probes
-    of bisection on smooth data; after a probe that fails to halve the miss, it bisects once.
+    Takes and returns floats with their surplus. It interpolates, which suits smooth data; after a
+    probe that fails to halve the miss, it bisects once.
     """
     dtype = lower[0].dtype
     bits = jnp.dtype(f"int{8 * dtype.itemsize}")
