@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from ctagd_optax.common import checks, norms, trees
+from ctagd_optax.common.branching import when
 from ctagd_optax.common.trees import Tree
 from ctagd_optax.inspection import diagnostics, eval_params
 from ctagd_optax.loops.batch import apply_gradient, refuse_accumulation, wants_repeat
@@ -102,25 +102,32 @@ def _run(
     records: int,
     progress: bool,
 ) -> MinimizeResult:
-    line = ProgressLine(steps)
+    records = min(records, steps)
+    ends = [steps * (i + 1) // records for i in range(records)]
+    line = ProgressLine(ends)
 
-    def report(done: ArrayLike) -> None:
-        if progress:
-            jax.debug.callback(line, done)
-
-    def step(run: _Run) -> _Run:
+    def step(end: jax.Array, run: _Run) -> _Run:
         grads = grad_fn(run.params, key_at(stream, run.sample))
         params, opt_state = apply_gradient(tx, grads, run.params, run.opt_state, run.is_repeat)
         # Only once: a wrapper that rejects the update would ask for a bad sample for ever.
         repeat = wants_repeat(opt_state) & ~run.is_repeat
-        size = trees.like(norms.norm(jax.tree.map(_real, grads)).value, run.gradient_norm)
+        size = when(
+            (run.steps + 1 == end) | _is_done(opt_state, params),
+            lambda _: norms.norm(jax.tree.map(_real, grads)).value,
+            run.gradient_norm,
+        )
         return _Run(
             params, opt_state, run.steps + 1, trees.count_if(~repeat, run.sample), repeat, size
         )
 
     def stretch(run: _Run, end: jax.Array) -> tuple[_Run, dict[str, Any]]:
-        run = jax.lax.while_loop(lambda r: (r.steps < end) & ~_is_done(r), step, run)
-        report(end)
+        run = jax.lax.while_loop(
+            lambda run: (run.steps < end) & ~_is_done(run.opt_state, run.params),
+            functools.partial(step, end),
+            run,
+        )
+        if progress:
+            jax.debug.callback(line.advance)
         record = diagnostics(run.opt_state) | {
             "steps": run.steps,
             "gradient_norm": run.gradient_norm,
@@ -129,14 +136,13 @@ def _run(
             record["monitor"] = monitor(eval_params(run.opt_state, run.params))
         return run, record
 
-    records = min(records, steps)
-    ends = jnp.array([steps * (i + 1) // records for i in range(records)], jnp.int32)
     zero = trees.new_count()
     start = _Run(
         params, opt_state, zero, zero, jnp.array(False), jnp.zeros((), trees.wide_dtype(params))
     )
-    report(0)
-    run, history = jax.lax.scan(stretch, start, ends)
+    if progress:
+        jax.debug.callback(line.start)
+    run, history = jax.lax.scan(stretch, start, jnp.array(ends, jnp.int32))
     return MinimizeResult(
         eval_params(run.opt_state, run.params), run.opt_state, history, run.params
     )
@@ -146,10 +152,10 @@ def _real(leaf: jax.Array) -> jax.Array:
     return abs(leaf) if jnp.iscomplexobj(leaf) else leaf
 
 
-def _is_done(run: _Run) -> jax.Array:
+def _is_done(opt_state: optax.OptState, params: Tree) -> jax.Array:
     """Whether every leaf belongs to a method that has spent its budget."""
-    states = [found.state for found in find(run.opt_state, (AdaptiveState,))]
+    states = [found.state for found in find(opt_state, (AdaptiveState,))]
     covered = len(jax.tree.leaves([state.average for state in states]))
-    if not states or covered < len(jax.tree.leaves(run.params)):
+    if not states or covered < len(jax.tree.leaves(params)):
         return jnp.array(False)
     return jnp.stack([state.diagnostics()["done"] for state in states]).all()

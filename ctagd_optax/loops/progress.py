@@ -3,22 +3,24 @@
 import sys
 import time
 
-from jax.typing import ArrayLike
-
 QUIET_SECONDS = 3.0
 
 
 class ProgressLine:
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._started = time.monotonic()
+    """Counts its own calls, since a callback with arguments costs several times as much."""
 
-    def __call__(self, steps: ArrayLike) -> None:
-        """Call with 0 when a run starts: the compiled loop that holds this object may run again."""
-        if steps == 0:
-            self._started = time.monotonic()
+    def __init__(self, milestones: list[int]) -> None:
+        self._milestones = milestones
+        self.start()
+
+    def start(self) -> None:
+        """The compiled loop that holds this object may run again."""
+        self._started, self._passed = time.monotonic(), 0
+
+    def advance(self) -> None:
+        steps, total = self._milestones[self._passed % len(self._milestones)], self._milestones[-1]
+        self._passed += 1
         seconds = time.monotonic() - self._started
         if seconds >= QUIET_SECONDS:
-            end = "\n" if steps == self._total else ""
-            line = f"\rminimize: {steps}/{self._total} steps, {seconds:.0f} s"
-            print(line, end=end, file=sys.stderr, flush=True)
+            line = f"\rminimize: {steps}/{total} steps, {seconds:.0f} s"
+            print(line, end="\n" if steps == total else "", file=sys.stderr, flush=True)
