@@ -30,25 +30,44 @@ class Norm(NamedTuple):
 def total(tree: Tree) -> jax.Array:
     """The sum of all entries."""
     dtype = trees.wide_dtype(tree)
-    sums = (jnp.sum(leaf).astype(dtype) for leaf in jax.tree.leaves(tree))
-    return sum(sums, start=jnp.zeros((), dtype))
+    sums = [jnp.sum(leaf).astype(dtype) for leaf in trees.fold_small_leaves(jnp.add, tree)]
+    return jnp.sum(jnp.stack(sums)) if sums else jnp.zeros((), dtype)
+
+
+def leaf_norms(tree: Tree) -> jax.Array:
+    """One norm per leaf, held at the largest float; a single 0 for an empty tree."""
+    dtype = trees.wide_dtype(tree)
+    squares = [jnp.sum(leaf * leaf).astype(dtype) for leaf in jax.tree.leaves(tree)]
+    return trees.saturate(jnp.sqrt(jnp.stack(squares or [jnp.zeros((), dtype)])))
 
 
 def norm(tree: Tree) -> Norm:
-    return _norm(lambda: trees.widen(tree))
+    return _norm(lambda: trees.widen(tree), _one_pass)
+
+
+def norm_beside_base(grads: Tree) -> Norm:
+    """A little slower, but XLA cannot merge it with Adam's square of `grads`, and store that."""
+    return _norm(
+        lambda: trees.widen(grads),
+        lambda tree: jnp.sqrt(abs(total(jax.tree.map(lambda leaf: leaf * -leaf, tree)))),
+    )
 
 
 def distance(left: Tree, right: Tree) -> jax.Array:
-    return _norm(lambda: trees.minus(left, right)).value
+    return _norm(lambda: trees.minus(left, right), _one_pass).value
 
 
-def _norm(entries: Callable[[], Tree]) -> Norm:
+def logged_distance(left: Tree, right: Tree) -> jax.Array:
+    """For diagnostics: always one pass, so in float32 it is right only from 10⁻¹⁹ to 10¹⁹."""
+    return trees.saturate(_one_pass(trees.minus(left, right)))
+
+
+def _one_pass(tree: Tree) -> jax.Array:
+    return jnp.sqrt(total(jax.tree.map(lambda leaf: leaf * leaf, tree)))
+
+
+def _norm(entries: Callable[[], Tree], plain: Callable[[Tree], jax.Array]) -> Norm:
     """Takes a function, since a tree computed outside the rare second pass would be stored."""
-
-    def plain(tree: Tree) -> jax.Array:
-        # XLA would merge leaf * leaf with Adam's own square of the gradient, and store it.
-        return jnp.sqrt(abs(total(jax.tree.map(lambda leaf: leaf * -leaf, tree))))
-
     tree = entries()
     first = plain(tree)
     narrowest = min((leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)), default=4)

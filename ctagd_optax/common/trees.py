@@ -1,5 +1,8 @@
 """Leaf-by-leaf arithmetic, in at least float32."""
 
+import collections
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +11,9 @@ import optax
 from jax.typing import ArrayLike
 
 Tree = Any
+
+_SMALL_LEAF = 4096
+_LEAVES_PER_FOLD = 8
 
 
 def wide_dtype(tree: Tree) -> jnp.dtype:
@@ -41,6 +47,27 @@ def leading(scalar: jax.Array, leaf: jax.Array) -> jax.Array:
 
 def scale(factor: ArrayLike, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: like(factor, leaf) * leaf, tree)
+
+
+def scale_leaves(factors: jax.Array, tree: Tree) -> Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [scale(factors[i], x) for i, x in enumerate(leaves)])
+
+
+def fold_small_leaves(combine: Callable[..., jax.Array], tree: Tree) -> list[jax.Array]:
+    """The leaves, with small ones of one type combined entry by entry, ahead of a reduction.
+
+    Reducing a small leaf takes several kernels, which cost more to build and launch than to run.
+    """
+    large: list[jax.Array] = []
+    small: dict[object, list[jax.Array]] = collections.defaultdict(list)
+    for leaf in jax.tree.leaves(tree):
+        (small[jax.typeof(leaf)] if leaf.size < _SMALL_LEAF else large).append(leaf)
+    return large + [
+        functools.reduce(combine, alike[start : start + _LEAVES_PER_FOLD])
+        for alike in small.values()
+        for start in range(0, len(alike), _LEAVES_PER_FOLD)
+    ]
 
 
 def minus(left: Tree, right: Tree) -> Tree:

@@ -172,5 +172,5 @@ def _on_finite_wide_gradients(sgd: optax.GradientTransformation) -> optax.Gradie
 
 @jax.jit
 def _finite_or_zero(grads: Tree) -> Tree:
-    is_finite = norms.norm(grads).is_finite
+    is_finite = norms.norm_beside_base(grads).is_finite
     return jax.tree.map(lambda leaf: jnp.where(is_finite, leaf, 0), trees.widen(grads))

@@ -97,7 +97,7 @@ def step(
     length, lower, upper, quantile, eps = (like(x, state.multiplier) for x in settings)
     state = state._replace(min_curvature=lower, max_curvature=trees.saturate(upper))
     t = like(state.clock.step_in_epoch, length)
-    grad_norm = norms.norm(grads)
+    grad_norm = norms.norm_beside_base(grads)
 
     stride = SAMPLE_EVERY if practical else 1
     phase = state.clock.step_in_epoch % stride
@@ -175,7 +175,7 @@ def _end_epoch(
             lambda _: safeguards.newton_shares(steps, length),
             jnp.zeros_like(safeguards.travel),
         )
-        steps = order.when(is_last, lambda full: _scale_leaves(shares, full), steps)
+        steps = order.when(is_last, lambda full: trees.scale_leaves(shares, full), steps)
     newton_norm = order.when(is_last, lambda _: norms.norm(steps).value, state.newton_norm)
     return state._replace(
         sums=sums._replace(gradient=steps, is_open=sums.is_open & ~is_last),
@@ -183,8 +183,3 @@ def _end_epoch(
         gamma=gamma,
         newton_norm=newton_norm,
     )
-
-
-def _scale_leaves(factors: jax.Array, tree: Tree) -> Tree:
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, [trees.scale(factors[i], x) for i, x in enumerate(leaves)])

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ctagd_optax.common import trees
-from ctagd_optax.common.branching import InOrder
+from ctagd_optax.common.branching import when
 from ctagd_optax.common.trees import Tree
 
 _LIMB = 2**16
-_Test = Callable[[jax.Array], jax.Array]
 
 
 class Count(NamedTuple):
@@ -37,7 +36,8 @@ class Count(NamedTuple):
 
 def count_true(flags: Tree) -> Count:
     high = low = jnp.int32(0)
-    for leaf in jax.tree.leaves(flags):
+    narrow = jax.tree.map(lambda leaf: leaf.astype(jnp.uint8), flags)
+    for leaf in trees.fold_small_leaves(jnp.add, narrow):
         counts = leaf.astype(jnp.uint32)
         if leaf.ndim and leaf.shape[-1] < _LIMB:
             # XLA stores the flags before it adds them, and narrow ones take a quarter of the time.
@@ -86,46 +86,51 @@ def clipped_quantile(
     leaves = jax.tree.leaves(values)
     masks = [None] * len(leaves) if weights is None else jax.tree.leaves(weights)
 
-    def votes(leaf: jax.Array, mask: jax.Array | None, test: _Test) -> jax.Array:
-        passes = test(leaf.astype(dtype))
+    def votes(leaf: jax.Array, mask: jax.Array | None, limit: jax.Array) -> jax.Array:
+        passes = leaf.astype(dtype) <= limit
         return passes if mask is None else passes & (mask > 0)
 
-    def count(test: _Test) -> Count:
-        return count_true([votes(*pair, test) for pair in zip(leaves, masks, strict=True)])
+    def count_up_to(pivot: jax.Array) -> Count:
+        pairs = zip(leaves, masks, strict=True)
+        return count_true([votes(*pair, pivot) for pair in pairs])
 
-    def extreme(test: _Test, reduce: Callable[..., jax.Array], start: jax.Array) -> jax.Array:
+    def largest(sign: jax.Array, limit: jax.Array, start: jax.Array) -> jax.Array:
+        """Of `start` and the voters' sign·x up to `limit`."""
         # Each leaf waits for the one before, so that they share one temporary.
         for leaf, mask in zip(leaves, masks, strict=True):
-            if leaf.size:
-                kept = jnp.where(votes(leaf, mask, test), leaf.astype(dtype), start)
-                start = reduce(jnp.stack([start, reduce(kept)]))
+            signed = sign * leaf.astype(dtype)
+            kept = jnp.where(votes(signed, mask, limit), signed, start)
+            start = jnp.maximum(start, jnp.max(kept, initial=-jnp.inf))
         return start
 
-    order = InOrder()
-    nothing = Count(jnp.int32(0), jnp.int32(0))
-    voters = order.when(True, lambda _: count(lambda x: jnp.ones_like(x, bool)), nothing)
-    at_lower = order.when(True, lambda _: count(lambda x: x <= lower), nothing)
-    at_upper = order.when(True, lambda _: count(lambda x: x >= upper), nothing)
+    # Each loop here is over pivots or signs, so that its work on the leaves is compiled once.
+    counts = jax.lax.map(
+        count_up_to, jnp.stack([lower * jnp.inf, lower, jnp.nextafter(upper, -upper)])
+    )
+    voters, at_lower, under_upper = (Count(counts.high[i], counts.low[i]) for i in range(3))
     rank, fraction = _position(q, voters)
     size = voters.value(dtype)
 
     def search(_: object) -> tuple[jax.Array, jax.Array]:
         return _search(
-            lambda pivot: count(lambda x: x <= pivot).minus(rank, dtype),
+            lambda pivot: count_up_to(pivot).minus(rank, dtype),
             (lower, at_lower.minus(rank, dtype)),
             (upper, voters.minus(rank, dtype)),
         )
 
-    pivot, excess = order.when(size > 0, search, (upper, jnp.ones_like(upper)))
+    pivot, excess = when(size > 0, search, (upper, jnp.ones_like(upper)))
     # Any excess means that the entries on both sides of the quantile are tied at the pivot.
-    below = order.when(
+    signs, starts = jnp.array([1, -1], dtype), jnp.stack([lower, -upper])
+    boundary = jnp.where(pivot == upper, jnp.inf, pivot)
+    limits = jnp.stack([boundary, -jnp.nextafter(boundary, boundary * jnp.inf)])
+    below, minus_above = when(
         excess == 0,
-        lambda _: extreme(lambda x: (x <= pivot) | (pivot == upper), jnp.max, lower),
-        pivot,
+        lambda _: jax.lax.map(lambda x: largest(*x), (signs, limits, starts)),
+        signs * pivot,
     )
-    above = order.when(excess == 0, lambda _: extreme(lambda x: x > pivot, jnp.min, upper), pivot)
-    below = jnp.minimum(below, upper)
-    shares = (part.value(dtype) / jnp.maximum(size, 1) for part in (at_lower, at_upper))
+    below, above = jnp.minimum(below, upper), -minus_above
+    parts = at_lower.value(dtype), voters.minus(under_upper, dtype)
+    shares = (part / jnp.maximum(size, 1) for part in parts)
     return Quantile(jnp.where(size > 0, below + fraction * (above - below), default), *shares)
 
 

@@ -46,7 +46,7 @@ class Safeguards(NamedTuple):
         displacement: Callable[[], Tree],
     ) -> "Safeguards":
         """Measures the last step, in two parts, since XLA would store a Δ that two sums share."""
-        steps = order.when(flag, lambda _: _leaf_norms(displacement()), self.last_step)
+        steps = order.when(flag, lambda _: norms.leaf_norms(displacement()), self.last_step)
 
         def with_slope(_: Safeguards) -> Safeguards:
             products = jax.tree.map(lambda d, g: d * like(g, d), displacement(), grads)
@@ -74,14 +74,8 @@ class Safeguards(NamedTuple):
         The last step has a say too, since a schedule may have dropped during the epoch.
         """
         limit = _NEWTON_SHARE * jnp.minimum(self.travel, jnp.sqrt(epoch_length) * self.last_step)
-        lengths = _leaf_norms(steps)
+        lengths = norms.leaf_norms(steps)
         shares = jnp.where(lengths > limit, limit / lengths, 1)
         return jnp.where(
             self.steps_fall_short & (lengths < jnp.finfo(lengths.dtype).max), shares, 0
         )
-
-
-def _leaf_norms(tree: Tree) -> jax.Array:
-    dtype = trees.wide_dtype(tree)
-    squares = [jnp.sum(leaf * leaf).astype(dtype) for leaf in jax.tree.leaves(tree)]
-    return trees.saturate(jnp.sqrt(jnp.stack(squares or [jnp.zeros((), dtype)])))

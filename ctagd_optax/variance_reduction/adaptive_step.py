@@ -92,14 +92,8 @@ def step(
     state, length = _estimate(order, state, grads, grad_norm, jnp.asarray(same_sample, bool), plan)
     stage = _next_stage(state, plan)
     state = _summarize_path(order, state, params, length, is_in(stage, Stage.VALIDATE), plan)
-    point = state.estimator.descend(
-        order,
-        ~is_done,
-        like(step_scale, length) * length,
-        functools.partial(state.query.reached, params),
-        state.query.point,
-    )
-    state = state._replace(query=state.query._replace(point=point))
+    descent = state.estimator.step(like(step_scale, length) * length)
+    state = state._replace(query=state.query.move(order, ~is_done, params, descent))
     state = _validate(order, state, grad_norm, stage, plan)
 
     updates, query = state.query.updates(grads, params)

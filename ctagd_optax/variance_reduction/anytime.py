@@ -12,6 +12,7 @@ from ctagd_optax.common import checks, norms, trees
 from ctagd_optax.common.branching import InOrder
 from ctagd_optax.common.checks import Variant
 from ctagd_optax.common.trees import Tree
+from ctagd_optax.variance_reduction.constants import ADAGRAD_STEP_FACTOR
 from ctagd_optax.variance_reduction.doubling_reports import DoublingReports
 from ctagd_optax.variance_reduction.frequent_reports import FrequentReports
 from ctagd_optax.variance_reduction.query import Query
@@ -123,13 +124,19 @@ def _step(
         report=report._replace(point=visit.store(order, count == 0, report.point))
     )
 
-    storm = state.storm.advance(order, visit, step_scale, jnp.asarray(same_sample, bool), practical)
-    adagrad = state.adagrad.advance(order, visit, step_scale, practical)
+    storm = state.storm.observe(order, visit, jnp.asarray(same_sample, bool), practical)
+    adagrad = state.adagrad.observe(order, visit, practical)
     reports, stage = reports.advance(order, visit, storm, adagrad)
 
-    at_storm = is_in(stage, Stage.STORM_OPEN, Stage.STORM_CLOSE)
-    query = query.go_to(order, at_storm, lambda: storm.point)
-    query = query.go_to(order, is_in(stage, Stage.ADAGRAD), lambda: adagrad.point)
+    query = storm.step(order, visit, query, params, step_scale)
+    adagrad_rate = step_scale * (ADAGRAD_STEP_FACTOR if practical else 1)
+    query = adagrad.step(order, visit, query, params, adagrad_rate)
+
+    was_adagrad, is_adagrad = visit.at(Stage.ADAGRAD), is_in(stage, Stage.ADAGRAD)
+    kept = order.when(was_adagrad & ~is_adagrad, lambda _: query.point, adagrad.point)
+    adagrad = adagrad._replace(point=kept)
+    query = query.go_to(order, is_adagrad & ~was_adagrad, lambda: adagrad.point)
+    query = query.go_to(order, is_in(stage, Stage.STORM_OPEN), lambda: storm.point)
     updates, query = reports.steer(order, stage, query, storm, adagrad).updates(grads, params)
     samples = state.samples.advance(visit.grad_norm.is_finite, is_in(stage, Stage.STORM_CLOSE))
     return updates, AnytimeState(stage, samples, query, storm, adagrad, reports)

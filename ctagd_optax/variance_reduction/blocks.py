@@ -150,7 +150,7 @@ def _storm_step(
     estimator = estimator.close_pair(order, closes & is_finite, grads, beta)
     estimator = estimator.hold(order, opens & is_finite, grads)
     length = jnp.where(opens & order.finished, rate, 0)
-    steps = rules.normalized_step(estimator.value, length, norms.norm(estimator.value))
+    steps = estimator.step(length)()
     state = NormalizedStormState(samples.advance(is_finite, repeat=opens), estimator)
     return trees.as_updates(steps, grads, params), state
 

@@ -46,18 +46,6 @@ class Estimator(NamedTuple):
         )
         return self._replace(value=value)
 
-    def descend(
-        self,
-        order: InOrder,
-        flag: jax.Array,
-        length: ArrayLike,
-        origin: Callable[[Tree], Tree],
-        point: Tree,
-    ) -> Tree:
-        """Replaces `point` by `origin(point)` − η·N(v)."""
-
-        def moved(old: Tree) -> Tree:
-            step = rules.normalized_step(self.value, length, norms.norm(self.value))
-            return jax.tree.map(jnp.add, origin(old), step)
-
-        return order.when(flag, moved, point)
+    def step(self, length: ArrayLike) -> Callable[[], Tree]:
+        """−η·N(v), as a function, so that the norm is taken only where the step is."""
+        return lambda: rules.normalized_step(self.value, length, norms.norm(self.value))

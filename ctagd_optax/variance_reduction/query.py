@@ -38,8 +38,18 @@ class Query(NamedTuple):
         return jax.tree.map(unround, params, self.point if asked is None else asked)
 
     def measure_drift(self, order: InOrder, flag: jax.Array, params: Tree) -> "Query":
-        drift = order.when(flag, lambda _: norms.distance(self.point, params), self.drift)
+        drift = order.when(flag, lambda _: norms.logged_distance(self.point, params), self.drift)
         return self._replace(drift=drift)
+
+    def move(
+        self, order: InOrder, flag: jax.Array, params: Tree, step: Callable[[], Tree]
+    ) -> "Query":
+        """Asks for the current point plus `step()`."""
+
+        def moved(asked: Tree) -> Tree:
+            return jax.tree.map(lambda x, s: x + like(s, x), self.reached(params, asked), step())
+
+        return self._replace(point=order.when(flag, moved, self.point))
 
     def go_to(self, order: InOrder, flag: jax.Array, target: Callable[[], Tree]) -> "Query":
         point = order.when(flag, lambda _: target(), self.point)

@@ -1,5 +1,9 @@
-"""The two paths of Algorithm 2, normalized STORM and AdaGrad-Norm, each with its reservoir."""
+"""The two paths of Algorithm 2, normalized STORM and AdaGrad-Norm, each with its reservoir.
 
+A path takes its step in the point asked for, and keeps a copy only when `params` will leave it.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,8 +18,9 @@ from ctagd_optax.common.norms import Norm
 from ctagd_optax.common.trees import Tree, like
 from ctagd_optax.variance_reduction import candidates
 from ctagd_optax.variance_reduction.candidates import Reservoir
-from ctagd_optax.variance_reduction.constants import ADAGRAD_STEP_FACTOR, SMALL_GRADIENT
+from ctagd_optax.variance_reduction.constants import SMALL_GRADIENT
 from ctagd_optax.variance_reduction.estimator import Estimator
+from ctagd_optax.variance_reduction.query import Query
 from ctagd_optax.variance_reduction.rules import AdaGradScale
 from ctagd_optax.variance_reduction.samples import Key
 from ctagd_optax.variance_reduction.stages import Stage, is_in
@@ -54,18 +59,17 @@ class StormPath(NamedTuple):
             noise=jnp.zeros((), trees.wide_dtype(params)),
         )
 
-    def advance(
-        self,
-        order: InOrder,
-        visit: Visit,
-        step_scale: ArrayLike,
-        same_sample: jax.Array,
-        practical: bool,
-    ) -> "StormPath":
+    @property
+    def rate(self) -> jax.Array:
         """η_t = β_t = t^(−2/3)."""
+        return like(self.rounds, self.noise) ** (-2 / 3)
+
+    def observe(
+        self, order: InOrder, visit: Visit, same_sample: jax.Array, practical: bool
+    ) -> "StormPath":
         ends_round = visit.at(Stage.STORM_START, Stage.STORM_CLOSE)
         rounds = trees.count_if(ends_round, self.rounds)
-        rate = like(rounds, self.noise) ** (-2 / 3)
+        rate = self._replace(rounds=rounds).rate
         grads, is_finite, estimator = visit.grads, visit.grad_norm.is_finite, self.estimator
 
         is_pair = visit.at(Stage.STORM_CLOSE) & is_finite & estimator.is_holding & same_sample
@@ -79,11 +83,13 @@ class StormPath(NamedTuple):
         log_weight = candidates.recency(rounds) if practical else jnp.log(rate)
         reservoir = self.reservoir.offer(order, ends_round, visit.point, log_weight, visit.number)
         point = visit.store(order, ends_round, self.point)
-        length = like(step_scale, rate) * rate
-        point = estimator.descend(
-            order, visit.at(Stage.STORM_OPEN), length, lambda _: visit.point(), point
-        )
         return StormPath(point, estimator, reservoir, rounds, noise)
+
+    def step(
+        self, order: InOrder, visit: Visit, query: Query, params: Tree, step_scale: ArrayLike
+    ) -> Query:
+        length = like(step_scale, self.noise) * self.rate
+        return query.move(order, visit.at(Stage.STORM_OPEN), params, self.estimator.step(length))
 
 
 class AdaGradPath(NamedTuple):
@@ -101,22 +107,17 @@ class AdaGradPath(NamedTuple):
             rounds=trees.new_count(),
         )
 
-    def advance(
-        self, order: InOrder, visit: Visit, step_scale: ArrayLike, practical: bool
-    ) -> "AdaGradPath":
+    def observe(self, order: InOrder, visit: Visit, practical: bool) -> "AdaGradPath":
         is_due = visit.at(Stage.ADAGRAD)
         rounds = trees.count_if(is_due, self.rounds)
         log_weight = candidates.recency(rounds) if practical else 0
         reservoir = self.reservoir.offer(order, is_due, visit.point, log_weight, visit.number)
         scale = optax.tree.where(is_due, self.scale.grow(visit.grad_norm), self.scale)
-        # The first update only sets the starting point.
-        rate = jnp.where(is_due, like(step_scale, scale.value), 0) * (
-            ADAGRAD_STEP_FACTOR if practical else 1
-        )
-
-        def moved(old: Tree) -> Tree:
-            step = optax.tree.cast_like(scale.step(visit.grads, visit.grad_norm, rate), old)
-            return jax.tree.map(jnp.add, visit.point(), step)
-
-        point = order.when(is_due | (visit.number == 0), moved, self.point)
+        point = visit.store(order, visit.number == 0, self.point)
         return AdaGradPath(point, scale, reservoir, rounds)
+
+    def step(
+        self, order: InOrder, visit: Visit, query: Query, params: Tree, rate: ArrayLike
+    ) -> Query:
+        step = functools.partial(self.scale.step, visit.grads, visit.grad_norm, rate)
+        return query.move(order, visit.at(Stage.ADAGRAD), params, step)
