@@ -7,6 +7,7 @@ from ctagd_optax.loops.batch import batch_step
 from ctagd_optax.loops.compiled import MinimizeResult, minimize
 from ctagd_optax.loops.flax_steps import nnx_step, train_state_step
 from ctagd_optax.loops.statistics import refit_statistics
+from ctagd_optax.upgrade import upgrade_state
 from ctagd_optax.variance_reduction.adaptive import adaptive_vr
 from ctagd_optax.variance_reduction.anytime import anytime_vr
 from ctagd_optax.variance_reduction.blocks import (
@@ -39,4 +40,5 @@ __all__ = [
     "sample_index",
     "sample_key",
     "train_state_step",
+    "upgrade_state",
 ]

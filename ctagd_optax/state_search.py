@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from ctagd_optax.common.trees import Tree
-from ctagd_optax.epoch_newton.centroid import CentroidNewtonState
+from ctagd_optax.epoch_newton.centroid_step import CentroidNewtonState
 from ctagd_optax.epoch_newton.ctagd_step import CurvatureTunedState
 from ctagd_optax.variance_reduction.adaptive_step import AdaptiveState
 from ctagd_optax.variance_reduction.anytime import AnytimeState

@@ -10,6 +10,21 @@ if jax.__version_info__ < (0, 11):
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+@pytest.fixture(autouse=True)
+def quick_compiling(request, monkeypatch):
+    """Most problems are tiny, so machine code need not be optimized, in child processes too."""
+    is_tiny = request.node.get_closest_marker("long_run") is None
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(is_tiny)))
+    jax.config.update("jax_disable_most_optimizations", is_tiny)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_programs():
+    """Each holds many memory maps, and a process that runs out of them crashes."""
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def float64():
     jax.config.update("jax_enable_x64", True)

@@ -98,10 +98,13 @@ def quadratic(
     flattest=None,
     steps_per_epoch=100,
     epochs=16,
+    rotated=False,
 ):
     hessian = jnp.geomspace(flattest or (0.1 if noise else 0.001), 10, size)
+    axes = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0] if rotated else None
 
     def loss(x, key):
+        x = x if axes is None else jnp.float32(axes) @ x
         tilt = 0.0 if key is None else noise * jax.random.normal(key, x.shape)
         return jnp.mean(0.5 * hessian * x**2 + tilt * x) * size
 
@@ -113,6 +116,7 @@ USES = {
     "warm-up and cosine decay": lambda: digits(
         optax.adam(optax.warmup_cosine_decay_schedule(0, 1e-2, 50, 800))
     ),
+    "Muon": lambda: digits(optax.contrib.muon(3e-3), 100, 6),
     "fine-tuning": fine_tuning,
     "unscaled features": unscaled_features,
     "epochs of 5 steps": lambda: digits(optax.sgd(0.3), 5, 160),
@@ -130,4 +134,9 @@ USES = {
     ),
     "noiseless quadratic, 1/2 of the stable rate": lambda: quadratic(0.5, 0.0),
     "noiseless quadratic, 0.9 of the stable rate": lambda: quadratic(0.9, 0.0),
+    "rotated, noiseless, momentum": lambda: quadratic(0.5, 0.0, 0.9, 40, 0.01, 50, 8, True),
+    "rotated, momentum that outlasts an epoch": lambda: quadratic(
+        0.1, 0.1, 0.99, 40, 0.01, 50, 40, True
+    ),
+    "rotated, settled for many epochs": lambda: quadratic(0.1, 1.0, 0.0, 40, 0.01, 20, 200, True),
 }

@@ -13,7 +13,7 @@ from ctagd_optax.common.trees import Tree, like
 class Regression(NamedTuple):
     """The moments are cleared by the next epoch's first gradient, so `curvature` can read them."""
 
-    centroid: Tree  # θ̄; the epoch's last update turns it into the point to move to.
+    centroid: Tree  # θ̄; between two epochs, it holds the moves instead.
     gradient: Tree  # ḡ.
     covariance: Tree
     variance: Tree
@@ -29,11 +29,14 @@ class Regression(NamedTuple):
             total_weight=jnp.zeros((), trees.wide_dtype(params)),
         )
 
+    def share(self, weight: jax.Array) -> jax.Array:
+        return weight / (self.total_weight + weight)
+
     def add(
         self, order: InOrder, flag: jax.Array, grads: Tree, params: Tree, weight: jax.Array
     ) -> "Regression":
         is_first = self.total_weight == 0
-        share = weight / (self.total_weight + weight)
+        share = self.share(weight)
 
         def moment(old: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
             s = like(share, old)

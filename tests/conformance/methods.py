@@ -40,7 +40,9 @@ METHODS = {
     "ctagd": _ctagd(momentum=0.5, weight_decay=0.01),
     "ctagd-paper": _ctagd(variant="paper", newton_rate=0.05, eps=1e-3),
     "curvature_tuned": _wrapper(co.curvature_tuned, "min_curvature", min_curvature=0.5),
-    "centroid_newton": _wrapper(co.centroid_newton, "newton_rate"),
+    "centroid_newton": _wrapper(  # At this rate noise soon dominates, so that it moves and leaps.
+        co.centroid_newton, "newton_rate", base=optax.sgd(0.5, 0.1)
+    ),
     "adaptive_vr": _scaled(co.adaptive_vr, budget=40),
     "adaptive_vr-paper": _scaled(co.adaptive_vr, budget=40, variant="paper"),
     "anytime_vr": _scaled(co.anytime_vr),

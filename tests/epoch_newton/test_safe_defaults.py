@@ -33,7 +33,7 @@ def test_frozen_weights_do_not_move(wrap):
     def gradient(params, t, _):
         return jax.grad(use.loss)(params, jax.random.key(t))
 
-    params, state, _ = run(wrap(use.base, 20), gradient, use.params, 45)
+    params, state, _ = run(wrap(use.base, 20), gradient, use.params, 105)
     assert co.diagnostics(state)["newton_norm"] > 0
     for weights in (params, co.eval_params(state, params)):
         assert_close(weights["layer0"], use.params["layer0"], 0)

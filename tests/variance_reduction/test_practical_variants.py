@@ -35,6 +35,7 @@ def test_half_the_gradients_of_the_paper_variant_suffice(method, kind, shared):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.long_run
 def test_the_answer_is_no_lottery(method):
     problem = classifier(data.digits(), hidden=(32,), batch=32)
     answers, path_bests = reliability.accuracies(problem, runs.ours(method), 1050, keys=40)
