@@ -25,6 +25,7 @@ def estimators(rate: float) -> dict[str, optax.GradientTransformation]:
     return {
         "Secants (CT-AGD)": secants,
         "Regression (centroid Newton)": co.centroid_newton(optax.sgd(rate), EPOCH),
+        "With `weight_power=0`": co.centroid_newton(optax.sgd(rate), EPOCH, weight_power=0),
     }
 
 
@@ -47,13 +48,13 @@ def shares(
     }
 
 
-def quadratic(noise: float) -> dict[str, float]:
+def quadratic(noise: float, rate: float = 0.05) -> dict[str, float]:
     hessian = jnp.geomspace(0.1, 10, 2000)
     return shares(
         lambda x, key: hessian * x + noise * jax.random.normal(key, x.shape),
         lambda _: hessian,
         lambda key: jax.random.normal(key, hessian.shape),
-        rate=0.05,
+        rate,
     )
 
 
@@ -82,6 +83,7 @@ def tables(rows: dict[str, Any]) -> str:
 
 if __name__ == "__main__":
     rows = {f"quadratic, σ = {noise:g}": quadratic(noise) for noise in (0, 0.01, 1)}
+    rows["quadratic, σ = 1, twice the rate"] = quadratic(1, rate=0.1)
     rows["network"] = network()
     reporting.save("curvature", rows)
     reporting.publish("curvature", tables(rows))

@@ -18,6 +18,12 @@ _FASHION_MD5 = {
     "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
 }
 
+# Public-domain text, compiled by Andrej Karpathy.
+_SHAKESPEARE_URL = (
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
+)
+_SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+
 
 class Split(NamedTuple):
     inputs: np.ndarray
@@ -45,6 +51,11 @@ def fashion_mnist() -> tuple[Split, Split]:
         return Split(images.astype(np.float32) / 255, labels.astype(np.int32))
 
     return split("train"), split("t10k")
+
+
+def tiny_shakespeare() -> str:
+    path = _fetch("tinyshakespeare.txt", _SHAKESPEARE_URL, f"sha256:{_SHAKESPEARE_SHA256}")
+    return path.read_text("utf-8")
 
 
 def _fetch(name: str, url: str, checksum: str) -> Path:

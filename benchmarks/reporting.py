@@ -14,7 +14,6 @@ from tabulate import tabulate
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
-MANUAL = ROOT / "docs" / "benchmarks.md"
 PLOTS = ROOT / "docs" / "plots"
 
 
@@ -28,6 +27,8 @@ def machine() -> str:
 def save(name: str, rows: Any) -> None:
     RESULTS.mkdir(exist_ok=True)
     text = json.dumps({"machine": machine(), "rows": rows}, indent=1)
+    # A curve stays on one line.
+    text = re.sub(r"\[[^][{}\"]*\]", lambda numbers: "".join(numbers[0].split()), text)
     (RESULTS / f"{name}.json").write_text(text + "\n")
 
 
@@ -39,18 +40,23 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
 
 
-def with_section(manual: str, name: str, tables: str) -> str:
-    """Puts `tables` between the manual's two markers for the benchmark `name`."""
-    section = f"{tables}\n\nMeasured on {load(name)['machine']}."
+def page_of(name: str) -> Path:
+    """The page of the manual that has the markers of the benchmark `name`."""
+    for page in (ROOT / "docs").glob("*.md"):
+        if f"<!-- {name} -->" in page.read_text("utf-8"):
+            return page
+    raise ValueError(f"No page in docs/ has the markers <!-- {name} --> and <!-- /{name} -->.")
+
+
+def with_section(name: str, tables: str) -> str:
+    """The text of that page, with `tables` between the markers."""
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    text, found = re.subn(
-        f"{start}.*{end}", lambda _: f"{start}\n{section}\n{end}", manual, flags=re.S
+    section = f"{start}\n\n{tables}\n\nMeasured on {load(name)['machine']}.\n\n{end}"
+    return re.sub(
+        f"{start}.*{end}", lambda _: section, page_of(name).read_text("utf-8"), flags=re.S
     )
-    if not found:
-        raise ValueError(f"{MANUAL} lacks the markers {start} and {end}.")
-    return text
 
 
 def publish(name: str, tables: str) -> None:
     print(tables)
-    MANUAL.write_text(with_section(MANUAL.read_text("utf-8"), name, tables), "utf-8")
+    page_of(name).write_text(with_section(name, tables), "utf-8")

@@ -1,0 +1,83 @@
+"""Runs the convergence benchmark. An interrupted run goes on from where it stopped."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from benchmarks import reporting
+from benchmarks.convergence import defaults, report, tuning, workloads
+from benchmarks.convergence.methods import METHODS
+from benchmarks.convergence.training import Trainer, seconds_per_step
+
+QUICK_METHODS = ("AdamW, constant", "AdamW, cosine", "AdamW, centroid Newton")
+
+
+def measure(
+    workload: workloads.Workload,
+    record: Callable[[str], Path],
+    methods: Sequence[str],
+    sweeps: Sequence[str],
+    on_run: Callable[[], Any],
+) -> dict[str, Any]:
+    trainers = {method: Trainer(workload, METHODS[method]) for method in methods}
+    results, swept = {}, {}
+    for method, trainer in trainers.items():
+        first_rate = workload.first_rates[METHODS[method].base]
+        results[method] = tuning.complete(record(method), trainer, first_rate, on_run)
+    for method in sweeps:
+        rate = results[f"{METHODS[method].base}, constant"]["rate"]
+        path = record(f"{method}, defaults")
+        swept[method] = defaults.complete(path, trainers[method], method, rate, on_run)
+    timed = {m: (trainers[m], results[m]["rate"]) for m in report.TIMED if m in methods}
+    return {
+        "epochs": workload.epochs,
+        "steps_per_epoch": workload.steps_per_epoch,
+        "methods": results,
+        "defaults": swept,
+        "seconds_per_step": seconds_per_step(timed),
+    }
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="tiny data and three methods")
+    parser.add_argument(
+        "--runs",
+        type=Path,
+        default=reporting.ROOT / ".runs",
+        help="the folder of finished runs; delete it after changing a method or a workload",
+    )
+    options = parser.parse_args(arguments)
+    chosen, methods, sweeps = (
+        (workloads.QUICK, QUICK_METHODS, ())
+        if options.quick
+        else (workloads.FULL, tuple(METHODS), tuple(defaults.SWEEPS))
+    )
+    folder = options.runs / ("quick" if options.quick else "full")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    runs = len(methods) * (tuning.TRIALS + len(tuning.SEEDS))
+    runs += sum(len(list(defaults.variations(method))) for method in sweeps)
+    rows = {}
+    with tqdm(total=len(chosen) * runs, unit="run") as progress:
+        for name, make in chosen.items():
+            progress.set_description(name)
+
+            def record(label: str, name: str = name) -> Path:
+                return folder / f"{name}, {label}.json"
+
+            rows[name] = measure(make(), record, methods, sweeps, progress.update)
+
+    if options.quick:
+        print(report.tables(rows))
+    else:
+        reporting.save("convergence", rows)
+        reporting.publish("convergence", report.tables(rows))
+    report.plot(rows, (folder if options.quick else reporting.PLOTS) / "convergence.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Who competes. Only the rate is tuned; a base has the same other settings wherever it is used."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import optax
+from jax.typing import ArrayLike
+
+import ctagd_optax as co
+from ctagd_optax.epoch_newton.ctagd import MIN_CURVATURE
+
+Optimizer: TypeAlias = optax.GradientTransformation
+WEIGHT_DECAY = 0.1  # Decoupled, for AdamW and Muon.
+L2 = 1e-4  # For SGD.
+
+
+def _muon_axes(params: Any) -> Any:
+    def axes(path: Any, leaf: jax.Array) -> Any:
+        if leaf.ndim < 2 or path[0].key in ("embedding", "position", "head"):
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
+
+    return jax.tree.map_with_path(axes, params)
+
+
+BASES: dict[str, Callable[[optax.Schedule], Optimizer]] = {
+    "SGD": lambda rate: optax.sgd(rate, momentum=0.9),
+    "AdamW": lambda rate: optax.adamw(rate, weight_decay=WEIGHT_DECAY),
+    "Muon": lambda rate: optax.contrib.muon(
+        rate,
+        weight_decay=WEIGHT_DECAY,
+        adam_weight_decay=WEIGHT_DECAY,
+        muon_weight_dimension_numbers=_muon_axes,
+        consistent_rms=0.2,  # Lets one rate serve both its parts.
+    ),
+}
+
+
+class Clock(NamedTuple):
+    steps_per_epoch: int
+    horizon: int  # In steps. Only the cosine schedule is told it.
+
+    @property
+    def warm_up(self) -> int:
+        return self.steps_per_epoch // 2
+
+
+def constant(rate: ArrayLike, clock: Clock) -> optax.Schedule:
+    return lambda count: rate * optax.linear_schedule(0, 1, clock.warm_up)(count)
+
+
+def cosine(rate: ArrayLike, clock: Clock) -> optax.Schedule:
+    shape = optax.warmup_cosine_decay_schedule(0, 1, clock.warm_up, clock.horizon)
+    return lambda count: rate * shape(count)
+
+
+def sawtooth(rate: ArrayLike, clock: Clock) -> optax.Schedule:
+    """What CT-AGD does to the rate while γ sits at λ_min."""
+
+    def schedule(count: Any) -> Any:
+        epoch, t = divmod(count, clock.steps_per_epoch)
+        gamma = 1 - (1 - MIN_CURVATURE) * (epoch > 0) * (1 - t / clock.steps_per_epoch)
+        return constant(rate, clock)(count) / gamma
+
+    return schedule
+
+
+class Method(NamedTuple):
+    base: str
+    schedule: Callable[[ArrayLike, Clock], optax.Schedule] = constant
+    wrap: Callable[..., Optimizer] = lambda base, _: base
+
+    def optimizer(self, clock: Clock, rate: ArrayLike, **settings: Any) -> Optimizer:
+        base = BASES[self.base](self.schedule(rate, clock))
+        tx = self.wrap(base, clock.steps_per_epoch, **settings)
+        # L2 is part of the loss, and so of the curvature.
+        return optax.chain(optax.add_decayed_weights(L2), tx) if self.base == "SGD" else tx
+
+    def answer(self, opt_state: Any, params: Any) -> Any:
+        return co.eval_params(opt_state, params)
+
+
+class ScheduleFree(Method):
+    def optimizer(self, clock: Clock, rate: Any, **settings: Any) -> Optimizer:
+        return optax.contrib.schedule_free_adamw(rate, clock.warm_up, weight_decay=WEIGHT_DECAY)
+
+    def answer(self, opt_state: Any, params: Any) -> Any:
+        return optax.contrib.schedule_free_eval_params(opt_state, params)
+
+
+_published = functools.partial(co.curvature_tuned, variant="paper")
+_averaging = functools.partial(co.centroid_newton, newton_rate=0.0, momentum=0.0)
+
+BASELINES = {
+    **{f"{b}, {s.__name__}": Method(b, s) for b in BASES for s in (constant, cosine)},
+    "AdamW, schedule-free": ScheduleFree("AdamW"),
+}
+OURS = {
+    **{f"{b}, paper CT-AGD": Method(b, wrap=_published) for b in ("SGD", "AdamW")},
+    **{f"{b}, practical CT-AGD": Method(b, wrap=co.curvature_tuned) for b in ("SGD", "AdamW")},
+    **{f"{b}, centroid Newton": Method(b, wrap=co.centroid_newton) for b in BASES},
+}
+ABLATIONS = {
+    "SGD, sawtooth": Method("SGD", sawtooth),
+    "SGD, paper CT-AGD, no Newton step": Method(
+        "SGD", wrap=functools.partial(_published, newton_rate=0.0)
+    ),
+    "SGD, averaging only": Method("SGD", wrap=_averaging),
+}
+METHODS = BASELINES | OURS | ABLATIONS

@@ -1,0 +1,104 @@
+"""One training run, in the Python loop over a jitted step that most users write."""
+
+import functools
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from benchmarks.convergence.methods import Clock, Method
+from benchmarks.convergence.workloads import Workload
+from benchmarks.data import Split
+
+Curve = list[float | None]
+Settings = dict[str, Any]  # The `rate`, and any numbers for the wrapper.
+
+CHECKS_PER_EPOCH = 4
+STATISTICS_ROWS = 2048
+
+
+class Trainer:
+    """Compiles once for all settings and seeds."""
+
+    def __init__(self, workload: Workload, method: Method) -> None:
+        self.workload = workload
+        clock = Clock(workload.steps_per_epoch, workload.epochs * workload.steps_per_epoch)
+        self.train = jax.device_put(workload.splits.train)
+
+        @jax.jit
+        def start(seed: int, settings: Settings) -> tuple[Any, Any]:
+            params = workload.start(seed)
+            return params, method.optimizer(clock, **settings).init(params)
+
+        @functools.partial(jax.jit, donate_argnums=0)
+        def step(carry: Any, settings: Settings, train: Split, rows: jax.Array) -> tuple[Any, Any]:
+            params, state = carry
+            grads = jax.grad(workload.loss)(params, Split(*(x[rows] for x in train)))
+            updates, state = method.optimizer(clock, **settings).update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        @jax.jit
+        def answer(carry: Any, train: Split) -> Any:
+            weights = method.answer(carry[1], carry[0])
+            return workload.variables(weights, train.inputs[:STATISTICS_ROWS])
+
+        self.start, self.step, self.answer = start, step, answer
+        self.held_out_loss = jax.jit(workload.held_out_loss)
+
+    def batches(self, seed: int) -> np.ndarray:
+        """The rows of each step, shuffled anew for every pass over the data."""
+        workload, rng = self.workload, np.random.default_rng(seed)
+        steps, size = workload.epochs * workload.steps_per_epoch, len(self.train.labels)
+        per_pass = size // workload.batch_size * workload.batch_size
+        passes = math.ceil(steps * workload.batch_size / per_pass)
+        rows = np.concatenate([rng.permutation(size)[:per_pass] for _ in range(passes)])
+        return rows.astype(np.int32).reshape(-1, workload.batch_size)[:steps]
+
+    def score(self, variables: Any, chunks: list[Split]) -> float:
+        losses = [self.held_out_loss(variables, chunk) for chunk in chunks]
+        return float(np.average(losses, weights=[len(chunk.labels) for chunk in chunks]))
+
+    def losses(self, settings: Settings, seed: int, held_out: Split) -> Curve:
+        """The held-out loss at each check, and None from where the run diverged."""
+        settings = jax.device_put(settings)
+        carry, chunks = self.start(seed, settings), _chunks(held_out)
+        curve: Curve = [None] * (self.workload.epochs * CHECKS_PER_EPOCH)
+        epochs = np.split(self.batches(seed), self.workload.epochs)
+        stretches = (part for epoch in epochs for part in np.array_split(epoch, CHECKS_PER_EPOCH))
+        for check, stretch in enumerate(stretches):
+            for rows in stretch:
+                carry = self.step(carry, settings, self.train, rows)
+            loss = self.score(self.answer(carry, self.train), chunks)
+            if not math.isfinite(loss):
+                break
+            curve[check] = float(f"{loss:.5g}")
+        return curve
+
+
+def seconds_per_step(
+    runs: Mapping[str, tuple[Trainer, float]], rounds: int = 3
+) -> dict[str, float]:
+    """Without compiling and evaluation. The methods take turns, so that they share the noise."""
+
+    def one_epoch(trainer: Trainer, rate: float) -> float:
+        settings = jax.device_put({"rate": rate})
+        batches = trainer.batches(0)[: trainer.workload.steps_per_epoch]
+        carry = jax.block_until_ready(trainer.start(0, settings))
+        started = time.perf_counter()
+        for rows in batches:
+            carry = trainer.step(carry, settings, trainer.train, rows)
+        jax.block_until_ready(carry)
+        return (time.perf_counter() - started) / len(batches)
+
+    times = [[one_epoch(*run) for run in runs.values()] for _ in range(rounds)]
+    return dict(zip(runs, np.min(times, axis=0).tolist(), strict=True))
+
+
+def _chunks(held_out: Split, size: int = 500) -> list[Split]:
+    """Parts whose activations fit in the cache."""
+    starts = range(0, len(held_out.labels), size)
+    return [Split(*(jax.device_put(x[i : i + size]) for x in held_out)) for i in starts]
