@@ -1,0 +1,1 @@
+"""The cost of an update beside `optax.adam`, by size and by interface."""
