@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+import ctagd_optax as co
 from benchmarks import demo, reporting
 
 
@@ -11,25 +12,45 @@ def examples(page):
     return "".join(re.findall(r"```python\n(.*?)```", text, flags=re.S))
 
 
+PAGES_WITH_CODE = [
+    f"docs/{page.name}" for page in sorted(reporting.ROOT.glob("docs/*.md")) if examples(page)
+]
+
+
 def test_the_readme_example_prints_what_it_says(capsys):
     code = examples("README.md")
     exec(code, {})
     assert code.endswith(f"# {capsys.readouterr().out}")
 
 
-def test_the_recipes_pass_their_own_assertions():
-    code = examples("docs/recipes.md")
+@pytest.mark.parametrize("page", PAGES_WITH_CODE)
+def test_the_manuals_examples_pass_their_own_assertions(page):
+    code = examples(page)
     assert "assert" in code
     exec(code, {"__name__": __name__})
 
 
+def test_the_api_page_lists_every_public_name():
+    text = (reporting.ROOT / "docs" / "api.md").read_text("utf-8")
+    assert sorted(re.findall(r"^ +- (\w+)$", text, flags=re.M)) == sorted(co.__all__)
+
+
 @pytest.mark.parametrize(
-    "name", ["step_cost", "curvature", "rates", "variants", "reliability", "peers"]
+    "module",
+    [
+        "convergence.report",
+        "step_cost.report",
+        "curvature",
+        "rates",
+        "variants",
+        "reliability",
+        "peers",
+    ],
 )
-def test_the_tables_come_from_the_committed_results(name):
-    manual = reporting.MANUAL.read_text("utf-8")
-    tables = importlib.import_module(f"benchmarks.{name}").tables(reporting.load(name)["rows"])
-    assert reporting.with_section(manual, name, tables) == manual
+def test_the_tables_come_from_the_committed_results(module):
+    name = module.removesuffix(".report")
+    tables = importlib.import_module(f"benchmarks.{module}").tables(reporting.load(name)["rows"])
+    assert reporting.with_section(name, tables) == reporting.page_of(name).read_text("utf-8")
 
 
 def test_the_demo_trains_every_optimizer_and_plots(tmp_path, capsys):
