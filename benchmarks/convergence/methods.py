@@ -101,6 +101,10 @@ OURS = {
     **{f"{b}, paper CT-AGD": Method(b, wrap=_published) for b in ("SGD", "AdamW")},
     **{f"{b}, practical CT-AGD": Method(b, wrap=co.curvature_tuned) for b in ("SGD", "AdamW")},
     **{f"{b}, centroid Newton": Method(b, wrap=co.centroid_newton) for b in BASES},
+    **{
+        f"{b}, cosine, centroid Newton": Method(b, cosine, co.centroid_newton)
+        for b in ("AdamW", "Muon")
+    },
 }
 ABLATIONS = {
     "SGD, sawtooth": Method("SGD", sawtooth),

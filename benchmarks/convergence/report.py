@@ -15,14 +15,15 @@ from benchmarks.convergence.training import CHECKS_PER_EPOCH
 Row = Mapping[str, Any]
 Rows = Mapping[str, Row]
 USUAL = "AdamW, cosine"
-TIMED = (
+PLOTTED = (
+    "AdamW, constant",
     USUAL,
     "AdamW, schedule-free",
     "Muon, cosine",
     "AdamW, centroid Newton",
     "Muon, centroid Newton",
 )
-PLOTTED = ("AdamW, constant", *TIMED)
+TIMED = (*PLOTTED[1:], "AdamW, cosine, centroid Newton", "Muon, cosine, centroid Newton")
 
 
 def best_so_far(row: Row, method: str) -> np.ndarray:
