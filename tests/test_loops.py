@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -143,4 +145,4 @@ def test_minimize_shows_progress_on_long_runs_only(capsys, monkeypatch):
     monkeypatch.setattr(progress, "QUIET_SECONDS", np.inf)
     assert errors() == ""
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    assert "50/50 steps" in errors()
+    assert re.findall(r"(\d+)/50 steps", errors()) == [str(n) for n in range(2, 51, 3)]

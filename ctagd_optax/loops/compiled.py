@@ -127,7 +127,8 @@ def _run(
             run,
         )
         if progress:
-            jax.debug.callback(line.advance)
+            is_milestone = jnp.isin(end, jnp.array(line.milestones, jnp.int32))
+            jax.lax.cond(is_milestone, lambda: jax.debug.callback(line.advance), lambda: None)
         record = diagnostics(run.opt_state) | {
             "steps": run.steps,
             "gradient_norm": run.gradient_norm,
