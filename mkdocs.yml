@@ -25,6 +25,8 @@ plugins:
             show_source: false
             show_root_toc_entry: false
             show_bases: false
+            show_labels: false
+            group_by_category: false
             show_if_no_docstring: true
             separate_signature: true
             docstring_section_style: list

@@ -60,7 +60,15 @@ class CentroidNewtonState(NamedTuple):
     def buffer(self) -> Tree:
         return self.regression.centroid
 
+    def check_format(self) -> None:
+        if self.sizes is None:
+            raise ValueError(
+                "This `centroid_newton` state was pickled by version 0.1.0. Load it through "
+                "`upgrade_state(lambda _: pickle.loads(data), tx.init(params))`."
+            )
+
     def answer(self) -> tuple[jax.Array, Tree]:
+        self.check_format()
         verdict = judge(self.regression, self.sizes)
         rate = verdict.confidence * self.newton_rate
         return verdict.moves, self.regression.newton_point(rate, self.trust_radius)
@@ -86,6 +94,7 @@ def step(
     settings: Settings,
 ) -> tuple[Tree, CentroidNewtonState]:
     """One update, given the base optimizer's."""
+    state.check_format()
     length, radius, power, momentum, half_life = (like(x, state.newton_norm) for x in settings)
     newton_rate, epoch, t = (
         like(x, length) for x in (newton_rate, state.clock.epoch, state.clock.step_in_epoch)

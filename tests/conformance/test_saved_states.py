@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 from flax import nnx, traverse_util
 
 import ctagd_optax as co
@@ -55,10 +56,14 @@ def test_an_upgraded_state_is_whole_and_trains_on():
     assert optax.tree.norm(answer) < 0.15 * optax.tree.norm(start())
 
 
-def test_an_old_pickle_is_upgraded():
+def test_an_old_pickle_is_upgraded_and_says_so_until_then():
     tx, restored = upgraded_centroid()
     data = (SAVED / "format-1" / "centroid_newton.pickle").read_bytes()
     assert_close(co.upgrade_state(lambda _: pickle.loads(data), template(tx)), restored, 0)
+    params, old = pickle.loads(data)["run"]
+    for use in (lambda: tx.update(params, old, params), lambda: co.eval_params(old, params)):
+        with pytest.raises(ValueError, match="upgrade_state"):
+            use()
 
 
 def test_an_old_nnx_checkpoint_is_upgraded(tmp_path):
