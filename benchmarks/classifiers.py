@@ -15,12 +15,13 @@ class MLP(nn.Module):
     """A ReLU network; with no hidden layer, logistic regression."""
 
     hidden: tuple[int, ...]
+    head_name: str | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for width in self.hidden:
             x = nn.relu(nn.Dense(width)(x))
-        return nn.Dense(10)(x)
+        return nn.Dense(10, name=self.head_name)(x)
 
 
 @jax.tree_util.register_dataclass

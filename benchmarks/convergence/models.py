@@ -5,14 +5,6 @@ import jax
 import jax.numpy as jnp
 
 
-class MLP(nn.Module):
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for width in (128, 64):
-            x = nn.relu(nn.Dense(width)(x))
-        return nn.Dense(10, name="head")(x)
-
-
 class CNN(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = True) -> jax.Array:

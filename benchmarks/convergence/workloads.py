@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from benchmarks import data
+from benchmarks.classifiers import MLP
 from benchmarks.convergence import models
 from benchmarks.data import Split
 
@@ -65,7 +66,7 @@ def on_images(model: nn.Module, images: tuple[Split, Split], **first_rates: floa
 
 
 def mlp(images: tuple[Split, Split]) -> Workload:
-    return on_images(models.MLP(), images, SGD=0.05, AdamW=3e-3, Muon=3e-3)
+    return on_images(MLP((128, 64), "head"), images, SGD=0.05, AdamW=3e-3, Muon=3e-3)
 
 
 def cnn(images: tuple[Split, Split]) -> Workload:

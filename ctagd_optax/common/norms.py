@@ -41,6 +41,11 @@ def leaf_norms(tree: Tree) -> jax.Array:
     return trees.saturate(jnp.sqrt(jnp.stack(squares or [jnp.zeros((), dtype)])))
 
 
+def shares_within(lengths: jax.Array, limits: jax.Array) -> jax.Array:
+    """The factors, at most 1, that hold each length to its limit."""
+    return jnp.where(lengths > limits, limits / lengths, 1)
+
+
 def norm(tree: Tree) -> Norm:
     return _norm(lambda: trees.widen(tree), _one_pass)
 

@@ -40,4 +40,4 @@ def plan(
 def within_reach(leap: Tree, first_step: Tree, steps: jax.Array) -> Tree:
     """Holds each leaf to the length of so many `steps`, so that one whose rate is now 0 stays."""
     lengths, reach = norms.leaf_norms(leap), steps * norms.leaf_norms(first_step)
-    return trees.scale_leaves(jnp.where(lengths > reach, reach / lengths, 1), leap)
+    return trees.scale_leaves(norms.shares_within(lengths, reach), leap)

@@ -75,7 +75,7 @@ class Safeguards(NamedTuple):
         """
         limit = _NEWTON_SHARE * jnp.minimum(self.travel, jnp.sqrt(epoch_length) * self.last_step)
         lengths = norms.leaf_norms(steps)
-        shares = jnp.where(lengths > limit, limit / lengths, 1)
+        shares = norms.shares_within(lengths, limit)
         return jnp.where(
             self.steps_fall_short & (lengths < jnp.finfo(lengths.dtype).max), shares, 0
         )
