@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 import optax
@@ -29,13 +30,7 @@ def run(tx, grad_fn, params, steps, watch=lambda state, params: params, state=No
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    def check(a, b):
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
-
-    jax.tree.map(check, actual, expected)
-
-
-def assert_finite(tree):
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        assert np.isfinite(np.asarray(leaf, np.float64)).all(), jax.tree_util.keystr(path)
+    """In float64, which NumPy can compare whatever the leaves' dtypes."""
+    actual, expected = jax.tree.map(lambda x: np.asarray(x, np.float64), (actual, expected))
+    assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(actual))
+    chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)

@@ -55,6 +55,10 @@ def fraction(name: str, value: Any) -> None:
     number(name, value, "a number from 0 to 1", lambda x: 0 <= x <= 1)
 
 
+def decay(name: str, value: Any) -> None:
+    number(name, value, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+
+
 def at_most(name: str, value: Any, limit_name: str, limit: Any) -> None:
     if not isinstance(limit, jax.core.Tracer):
         number(name, value, f"at most `{limit_name}` ({limit!r})", lambda x: x <= float(limit))
@@ -86,7 +90,8 @@ def real_leaves(name: str, tree: Tree) -> None:
         if jnp.issubdtype(dtype, jnp.floating):
             continue
         mend = (
-            "wrap the optimizer in `optax.contrib.split_real_and_imaginary`"
+            "wrap the optimizer in `optax.contrib.split_real_and_imaginary`, and give it the "
+            "conjugate of what `jax.grad` returns, `optax.tree.conj(grads)`"
             if jnp.issubdtype(dtype, jnp.complexfloating)
             else "convert it, or leave it out with `optax.masked`"
         )

@@ -1,4 +1,8 @@
-"""Euclidean norms over a tree that neither overflow nor underflow."""
+"""Sums over a whole tree, and Euclidean norms that neither overflow nor underflow.
+
+Each takes trees of one structure and a function of their entries, not a computed tree, so that
+small leaves are joined before any arithmetic.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,8 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from ctagd_optax.common import trees
-from ctagd_optax.common.branching import when
-from ctagd_optax.common.trees import Tree
+from ctagd_optax.common.trees import Tree, like
+
+Entries = Callable[..., jax.Array]
 
 
 class Norm(NamedTuple):
@@ -27,61 +32,71 @@ class Norm(NamedTuple):
         return jnp.isfinite(self.scaled)
 
 
-def total(tree: Tree) -> jax.Array:
-    """The sum of all entries."""
-    dtype = trees.wide_dtype(tree)
-    sums = [jnp.sum(leaf).astype(dtype) for leaf in trees.fold_small_leaves(jnp.add, tree)]
-    return jnp.sum(jnp.stack(sums)) if sums else jnp.zeros((), dtype)
+def sum_of(term: Entries, *operands: Tree) -> jax.Array:
+    return _reduce(jnp.sum, term, operands)
 
 
-def leaf_norms(tree: Tree) -> jax.Array:
-    """One norm per leaf, held at the largest float; a single 0 for an empty tree."""
-    dtype = trees.wide_dtype(tree)
-    squares = [jnp.sum(leaf * leaf).astype(dtype) for leaf in jax.tree.leaves(tree)]
-    return trees.saturate(jnp.sqrt(jnp.stack(squares or [jnp.zeros((), dtype)])))
+def finite_sum_of(term: Entries, *operands: Tree) -> jax.Array:
+    """`sum_of` without what is not finite, as frozen weights may be: an entry, or a whole matrix.
+
+    On a CPU, XLA stores terms that pass through a `where`. Only a vector, which may be many leaves
+    joined, is worth that.
+    """
+
+    def finite(*leaves: jax.Array) -> jax.Array:
+        terms = term(*leaves)
+        terms = terms if terms.ndim == 1 else terms.sum()
+        return jnp.where(jnp.isfinite(terms), terms, 0)
+
+    return trees.saturate(sum_of(finite, *operands))
 
 
-def shares_within(lengths: jax.Array, limits: jax.Array) -> jax.Array:
-    """The factors, at most 1, that hold each length to its limit."""
-    return jnp.where(lengths > limits, limits / lengths, 1)
+def largest(term: Entries, *operands: Tree) -> jax.Array:
+    """Of the absolute values, or 0 if there are none."""
+    return _reduce(lambda leaf: jnp.max(abs(leaf), initial=0), term, operands)
+
+
+def norm_of(term: Entries, *operands: Tree) -> Norm:
+    """Scales by a power of two, which rounds nothing."""
+    top = jax.lax.stop_gradient(largest(term, *operands))
+    narrowest = min((trees.wide_dtype(x).itemsize for x in jax.tree.leaves(operands)), default=4)
+    limit = jnp.finfo(f"float{8 * narrowest}").maxexp - 8
+    scale = jnp.ldexp(jnp.ones_like(top), -jnp.clip(jnp.frexp(top)[1], -limit, limit))
+
+    def square(*leaves: jax.Array) -> jax.Array:
+        entries = term(*leaves)
+        return jnp.square(like(scale, entries) * entries)
+
+    return Norm(jnp.sqrt(sum_of(square, *operands)), scale)
 
 
 def norm(tree: Tree) -> Norm:
-    return _norm(lambda: trees.widen(tree), _one_pass)
-
-
-def norm_beside_base(grads: Tree) -> Norm:
-    """A little slower, but XLA cannot merge it with Adam's square of `grads`, and store that."""
-    return _norm(
-        lambda: trees.widen(grads),
-        lambda tree: jnp.sqrt(abs(total(jax.tree.map(lambda leaf: leaf * -leaf, tree)))),
-    )
+    return norm_of(lambda leaf: leaf, tree)
 
 
 def distance(left: Tree, right: Tree) -> jax.Array:
-    return _norm(lambda: trees.minus(left, right), _one_pass).value
+    return norm_of(lambda a, b: trees.saturate(a - like(b, a)), left, right).value
 
 
-def logged_distance(left: Tree, right: Tree) -> jax.Array:
-    """For diagnostics: always one pass, so in float32 it is right only from 10⁻¹⁹ to 10¹⁹."""
-    return trees.saturate(_one_pass(trees.minus(left, right)))
+def rough_norm(tree: Tree) -> jax.Array:
+    """In one pass, so in float32 it is right only from 10⁻¹⁹ to 10¹⁹."""
+    return trees.saturate(jnp.sqrt(sum_of(jnp.square, tree)))
 
 
-def _one_pass(tree: Tree) -> jax.Array:
-    return jnp.sqrt(total(jax.tree.map(lambda leaf: leaf * leaf, tree)))
+def rough_distance(left: Tree, right: Tree) -> jax.Array:
+    return trees.saturate(jnp.sqrt(sum_of(lambda a, b: jnp.square(a - like(b, a)), left, right)))
 
 
-def _norm(entries: Callable[[], Tree], plain: Callable[[Tree], jax.Array]) -> Norm:
-    """Takes a function, since a tree computed outside the rare second pass would be stored."""
-    tree = entries()
-    first = plain(tree)
-    narrowest = min((leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)), default=4)
-    exponent = jnp.finfo(f"float{8 * narrowest}").maxexp
-    too_small = first < 2.0 ** (-exponent * 5 // 16)
-    shift = trees.like(2.0 ** (exponent * 5 // 8), first)
+def all_finite(tree: Tree) -> jax.Array:
+    return sum_of(lambda leaf: leaf - leaf, tree) == 0
 
-    def rescaled(_: Norm) -> Norm:
-        scale = jnp.where(too_small, shift, 1 / shift)
-        return Norm(plain(trees.scale(scale, entries())), scale)
 
-    return when(too_small | jnp.isinf(first), rescaled, Norm(first, jnp.ones_like(first)))
+def mixed_rms(old: jax.Array, size: jax.Array, share: jax.Array) -> jax.Array:
+    """A running root mean square, without the squares."""
+    return trees.saturate(jnp.hypot(jnp.sqrt(1 - share) * old, jnp.sqrt(share) * like(size, old)))
+
+
+def _reduce(reduction: Entries, term: Entries, operands: tuple[Tree, ...]) -> jax.Array:
+    dtype = trees.wide_dtype(operands)
+    parts = [reduction(term(*leaves)).astype(dtype) for leaves in trees.packed(*operands)]
+    return reduction(jnp.stack(parts)) if parts else jnp.zeros((), dtype)

@@ -1,8 +1,6 @@
 """Leaf-by-leaf arithmetic, in at least float32."""
 
 import collections
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +10,7 @@ from jax.typing import ArrayLike
 
 Tree = Any
 
-_SMALL_LEAF = 4096
-_LEAVES_PER_FOLD = 8
+SMALL_LEAF = 2**14
 
 
 def wide_dtype(tree: Tree) -> jnp.dtype:
@@ -40,38 +37,50 @@ def like(value: ArrayLike, leaf: jax.Array) -> jax.Array:
     return jnp.asarray(value, leaf.dtype)
 
 
-def leading(scalar: jax.Array, leaf: jax.Array) -> jax.Array:
-    """Lines a scalar of the state up with a leaf, when `pmap` or `vmap` has stacked both."""
-    return jnp.expand_dims(scalar, range(jnp.ndim(scalar), jnp.ndim(leaf)))
+def where(flag: ArrayLike, new: Tree, old: Tree) -> Tree:
+    """`new` if `flag` is true, else `old`; always with the dtypes of `old`."""
+    return jax.tree.map(lambda n, o: jnp.where(flag, like(n, o), o), new, old)
+
+
+def zero_unless(flag: ArrayLike, tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.where(flag, leaf, 0), tree)
 
 
 def scale(factor: ArrayLike, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: like(factor, leaf) * leaf, tree)
 
 
-def scale_leaves(factors: jax.Array, tree: Tree) -> Tree:
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, [scale(factors[i], x) for i, x in enumerate(leaves)])
+def mesh_of(tree: Tree) -> jax.sharding.AbstractMesh | None:
+    """The mesh over which leaves may be sharded. Inside `shard_map` there is none."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not (mesh.empty or mesh.are_all_axes_manual)), None)
 
 
-def fold_small_leaves(combine: Callable[..., jax.Array], tree: Tree) -> list[jax.Array]:
-    """The leaves, with small ones of one type combined entry by entry, ahead of a reduction.
+def packed(*trees: Tree) -> list[tuple[jax.Array, ...]]:
+    """The trees' leaves side by side, with the small ones joined end to end, ahead of a reduction.
 
     Reducing a small leaf takes several kernels, which cost more to build and launch than to run.
+    Joining sharded leaves would gather them, so those stay apart.
     """
-    large: list[jax.Array] = []
-    small: dict[object, list[jax.Array]] = collections.defaultdict(list)
-    for leaf in jax.tree.leaves(tree):
-        (small[jax.typeof(leaf)] if leaf.size < _SMALL_LEAF else large).append(leaf)
-    return large + [
-        functools.reduce(combine, alike[start : start + _LEAVES_PER_FOLD])
+    apart, small = [], collections.defaultdict(list)
+    for leaves in zip(*map(jax.tree.leaves, widen(trees)), strict=True):
+        if leaves[0].size >= SMALL_LEAF or mesh_of(leaves):
+            apart.append(leaves)
+        else:
+            small[tuple(leaf.dtype for leaf in leaves)].append(leaves)
+    return apart + [
+        tuple(jnp.concatenate([leaf.ravel() for leaf in part]) for part in zip(*alike, strict=True))
         for alike in small.values()
-        for start in range(0, len(alike), _LEAVES_PER_FOLD)
     ]
 
 
 def minus(left: Tree, right: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: a - like(b, a), widen(left), right)
+    return jax.tree.map(lambda a, b: gap(a, like(b, a)), widen(left), right)
+
+
+def gap(left: jax.Array, right: jax.Array) -> jax.Array:
+    """left − right, and 0 for a frozen entry that is infinite."""
+    return jnp.where(left == right, 0, left - right)
 
 
 def blend(mean: Tree, sample: Tree, share: ArrayLike) -> Tree:
@@ -79,6 +88,16 @@ def blend(mean: Tree, sample: Tree, share: ArrayLike) -> Tree:
     return jax.tree.map(
         lambda m, s: m - like(share, m) * m + like(share, m) * like(s, m), mean, sample
     )
+
+
+def approach(mean: Tree, point: Tree, share: ArrayLike) -> Tree:
+    """`blend` for weights: one that never moves is exactly its own mean, even if infinite."""
+
+    def move(old: jax.Array, new: jax.Array) -> jax.Array:
+        new = like(new, old)
+        return jnp.where(share == 1, new, old + like(share, old) * gap(new, old))
+
+    return jax.tree.map(move, mean, point)
 
 
 def saturate(leaf: jax.Array) -> jax.Array:
