@@ -1,0 +1,1 @@
+"""Averaging the iterates of any optimizer, in place of a schedule."""

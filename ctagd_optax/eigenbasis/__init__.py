@@ -1,0 +1,1 @@
+"""Eigentune: curvature tuning in the eigenbasis of each layer's gradients."""

@@ -1,0 +1,104 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ctagd_optax as co
+from ctagd_optax.eigenbasis.sides import Side
+from tests.driving import assert_close, run
+from tests.reference import eigentune as reference
+
+seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+
+
+def covariance(rng, eigenvalues):
+    axes = np.linalg.qr(rng.normal(size=(len(eigenvalues),) * 2))[0]
+    return (axes * eigenvalues) @ axes.T
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(("shape", "ranks"), [((7, 5), (7, 5)), ((70, 12), (32, 12))])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_follows_the_transcription(shape, ranks, transposed):
+    rng = np.random.default_rng(0)
+    left, right = (covariance(rng, np.geomspace(0.2, 3, n)) for n in shape)
+    noise, start = rng.normal(size=(70, *shape)), rng.normal(size=shape)
+    noise[20] *= 1e6
+    noise[25] = 0
+
+    def gradient(w, t):
+        return left @ (w + jnp.asarray(noise)[t]) @ right
+
+    flip = jnp.transpose if transposed else jnp.asarray
+    numbers = dict(b1=0.5, b2=0.9, b3=0.93, slow_weight=0.8, curvature_power=0.6, turn_every=7)  # noqa: C408
+    tx = co.eigentune(0.02, weight_decay=0.0, **numbers)
+    seen = run(tx, lambda w, t, _: flip(gradient(flip(w), t)), flip(start), 70).seen
+    expected = np.array(list(reference.train(gradient, start, 70, 0.02, ranks, *numbers.values())))
+    assert_close(jax.vmap(flip)(seen), expected, 1e-4)
+
+
+@jax.jit
+def settled(side, root):
+    def step(_, side):
+        return side.observe(root, jnp.mean(root**2), jnp.float32(1))[0].turned()
+
+    return jax.lax.fori_loop(0, 300, step, side).basis
+
+
+@seeded
+@given(seed=st.integers(0, 2**32), decades=st.floats(1, 4))
+def test_a_whole_basis_reaches_the_eigenvectors(seed, decades):
+    root = covariance(np.random.default_rng(seed), np.logspace(0, -decades / 2, 12))
+    basis = settled(Side.start(12, 12, jnp.float32), np.float32(root))
+    overlaps = abs(np.linalg.eigh(root @ root.T)[1].T @ basis)
+    assert overlaps.max(1).min() > 0.999
+    assert_close(basis.T @ basis, np.eye(12))
+
+
+@seeded
+@given(seed=st.integers(0, 2**32))
+def test_a_partial_basis_reaches_the_leading_eigenvectors(seed):
+    root = covariance(np.random.default_rng(seed), np.geomspace(1, 1e-3, 80))
+    basis = settled(Side.start(80, 8, jnp.float32), np.float32(root))
+    leading = np.linalg.eigh(root @ root.T)[1][:, -24:]
+    assert basis.shape == (80, 32)
+    assert abs(leading.T @ basis).max(1).min() > 0.98
+    assert_close(basis.T @ basis, np.eye(32))
+
+
+def test_curvature_is_near_the_diagonal_of_a_kronecker_hessian():
+    rng = np.random.default_rng(0)
+    units = np.geomspace(0.4, 2.5, 12)
+    left, right = (np.outer(units, units) * covariance(rng, np.geomspace(0.5, 2, 12)) for _ in "lr")
+    noise = [np.float32(np.linalg.cholesky(side)) for side in (left, right)]
+
+    def gradient(params, t, _):
+        sample = noise[0] @ jax.random.normal(jax.random.key(t), (12, 12)) @ noise[1].T
+        return [3 * np.float32(left) @ w @ np.float32(right) + sample for w in params[:1]] + [
+            30 * np.float32(left) @ params[1] @ np.float32(right) + sample
+        ]
+
+    params, state, _ = run(co.eigentune(0.05), gradient, [jnp.zeros((12, 12))] * 2, 600)
+    truth = np.outer(np.diag(left), np.diag(right))
+    for estimate, scale in zip(co.curvature(state, params), (3, 30), strict=True):
+        assert np.mean(abs(np.log(estimate / (scale * truth))) < np.log(2)) > 0.9
+
+
+def test_beats_tuned_adam_on_a_rotated_ill_conditioned_quadratic():
+    rng = np.random.default_rng(1)
+    left, right = (np.float32(covariance(rng, np.geomspace(0.03, 1, 16))) for _ in "lr")
+
+    def loss(w, *_):
+        return jnp.sum((left @ (w - 1) @ right) ** 2)
+
+    def best(make):
+        def final(rate):
+            tx = make(optax.linear_schedule(rate, 0, 300))
+            return loss(run(tx, jax.grad(loss), jnp.zeros((16, 16)), 300).params)
+
+        return jax.vmap(final)(jnp.array([0.01, 0.03, 0.1, 0.3, 1])).min()
+
+    assert best(co.eigentune) < best(optax.adam) / 10
