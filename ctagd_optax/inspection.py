@@ -1,24 +1,26 @@
 """Reading an optimizer state, wherever ours sits inside it."""
 
 import collections
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from ctagd_optax import state_search
-from ctagd_optax.common import trees
+from ctagd_optax import answers
+from ctagd_optax.common import states, trees
 from ctagd_optax.common.trees import Tree
-from ctagd_optax.state_search import fill, find
-from ctagd_optax.variance_reduction.samples import Samples, key_at
+from ctagd_optax.variance_reduction.samples import SampleStream, key_at
+
+# A state with an answer of its own has a field of one of these names.
+_TELLING_FIELDS = {"drops", "dropped", "kept", "weight_sum", "steps_since_sync"}
 
 
 def eval_params(opt_state: optax.OptState, params: Tree) -> Tree:
     """The weights to evaluate or save: the answer so far, with the tree and dtypes of `params`.
 
-    It is `params` for CT-AGD and wherever a leaf or the whole state is not ours, so one
-    evaluation loop serves every optimizer.
+    It knows Optax's `schedule_free`, `lookahead` and `sam` too, and is `params` for any optimizer
+    whose `params` is its answer. So one evaluation loop serves them all.
 
     Examples:
         >>> import jax.numpy as jnp, optax, ctagd_optax as co
@@ -26,34 +28,30 @@ def eval_params(opt_state: optax.OptState, params: Tree) -> Tree:
         >>> print(co.eval_params(optax.adam(0.1).init(params), params))
         [1. 1.]
     """
-
-    def prefer(has_answer: jax.Array, param: jax.Array, answer: jax.Array) -> jax.Array:
-        answer = answer.astype(jnp.result_type(param))
-        return jnp.where(trees.leading(has_answer, answer), answer, param)
-
-    if params is None:
-        raise ValueError("`eval_params` needs the current `params`, got None.")
-    for found in find(opt_state, state_search.WITH_ANSWER):
-        has_answer, answer = found.state.answer()
-        params = fill(params, answer, functools.partial(prefer, has_answer))
-    return params
+    _check_params(params)
+    _check_state(opt_state)
+    return answers.answer(opt_state, params)
 
 
 def curvature(opt_state: optax.OptState, params: Tree) -> Tree:
-    """Ĥ, the estimate of the Hessian's diagonal, as a tree like `params`.
+    """Ĥ, how fast each weight's gradient changed as the weights moved, as a tree like `params`.
 
-    Right after an epoch's last update it is that epoch's; in mid-epoch, the estimate so far.
-    Leaves that another optimizer handles are 0.
+    It is the Hessian's diagonal only where the method's model holds: a diagonal Hessian for the
+    epoch methods, and one that is diagonal in the layer's eigenbasis for eigentune. Right after an
+    epoch's last update it is that epoch's; otherwise, the estimate so far. Leaves that another
+    optimizer handles are 0.
     """
-    states = find(opt_state, state_search.WITH_CURVATURE)
-    if not states:
+    _check_params(params)
+    found = _find(opt_state, "curvature")
+    if not found:
         raise ValueError(
-            "This optimizer state holds no curvature: use `ctagd`, `curvature_tuned` or "
-            "`centroid_newton`."
+            "This optimizer state holds no curvature: use `eigentune`, `ctagd`, `curvature_tuned` "
+            "or `centroid_newton`."
         )
-    estimate = trees.new_buffer(params)
-    for found in states:
-        estimate = fill(estimate, found.state.curvature(), lambda _, leaf: leaf)
+    estimate = jax.tree.map(_wide_zeros, params)
+    for _, state in found:
+        own = states.per_lane(state, lambda state, _: state.curvature())
+        estimate = answers.changed(estimate, state.buffer, own, state)
     return estimate
 
 
@@ -68,14 +66,14 @@ def diagnostics(opt_state: optax.OptState) -> dict[str, jax.Array]:
         >>> print(co.diagnostics(co.ctagd(0.1, 100).init(jnp.ones(2)))["gamma"])
         1.0
     """
-    states = find(opt_state, state_search.OURS)
-    if len(states) == 1:
-        return states[0].state.diagnostics()
-    sizes = collections.Counter(found.group for found in states)
+    found = _find(opt_state, "diagnostics")
+    sizes = collections.Counter(group for group, _ in found)
     scalars: dict[str, jax.Array] = {}
-    for place, (group, state) in enumerate(states):
-        prefix = group if group and sizes[group] == 1 else f"{group}/{place}".lstrip("/")
-        scalars |= {f"{prefix}/{name}": value for name, value in state.diagnostics().items()}
+    for place, (group, state) in enumerate(found):
+        label = group if group and sizes[group] == 1 else f"{group}/{place}".lstrip("/")
+        prefix = f"{label}/" if len(found) > 1 else ""
+        # Copies, which outlive a donated state.
+        scalars |= {prefix + name: jnp.copy(x) for name, x in state.diagnostics().items()}
     return scalars
 
 
@@ -91,7 +89,7 @@ def sample_index(opt_state: optax.OptState) -> jax.Array:
         ...     _, state = tx.update(params, state, params)
         0,1,2,2,3,
     """
-    return _samples(opt_state).number
+    return jnp.copy(_samples(opt_state).number)
 
 
 def sample_key(opt_state: optax.OptState) -> jax.Array:
@@ -100,16 +98,51 @@ def sample_key(opt_state: optax.OptState) -> jax.Array:
     return key_at(samples.key, samples.number)
 
 
-def _samples(opt_state: optax.OptState) -> Samples:
-    states = find(opt_state, state_search.WITH_SAMPLES)
-    if not states:
+def _samples(opt_state: optax.OptState) -> SampleStream:
+    found = _find(opt_state, "samples")
+    if not found:
         raise ValueError(
             "This optimizer state asks for no particular sample: only `adaptive_vr`, "
             "`anytime_vr` and `normalized_storm` do. Draw a fresh one for every update."
         )
-    if len(states) > 1:
+    if len(found) > 1:
         raise ValueError(
-            f"This optimizer state holds {len(states)} methods that each ask for their own sample: "
+            f"This optimizer state holds {len(found)} methods that each ask for their own sample: "
             "pass one group's state, or use `batch_step`, which serves them all."
         )
-    return states[0].state.samples
+    return found[0].state.samples
+
+
+def _find(opt_state: optax.OptState, attribute: str) -> list[states.Found]:
+    _check_state(opt_state)
+    return states.find(opt_state, states.has(attribute))
+
+
+def _wide_zeros(leaf: jax.Array) -> jax.Array:
+    return jnp.zeros_like(leaf) if jnp.iscomplexobj(leaf) else trees.new_buffer(leaf)
+
+
+def _check_params(params: Tree) -> None:
+    def is_state(node: Any) -> bool:
+        is_optaxs = type(node).__module__.startswith("optax") and "State" in type(node).__name__
+        return is_optaxs or states.has("diagnostics")(node)
+
+    if params is None:
+        raise ValueError("The current `params` are needed, got None.")
+    if any(map(is_state, jax.tree.leaves(params, is_leaf=is_state))):
+        raise ValueError("`params` holds an optimizer state: the order is `(opt_state, params)`.")
+
+
+def _check_state(opt_state: Any) -> None:
+    if opt_state is None or (hasattr(opt_state, "init") and hasattr(opt_state, "update")):
+        raise ValueError(
+            f"`opt_state` must be what `tx.init` or `tx.update` returned, got {opt_state!r:.60}."
+        )
+    for path, node in jax.tree.leaves_with_path(opt_state, is_leaf=states.is_record):
+        if not states.is_record(node) and any(
+            getattr(k, "key", 0) in _TELLING_FIELDS for k in path
+        ):
+            raise ValueError(
+                "`opt_state` is made of plain dicts, as a checkpoint restored without a target is. "
+                "Restore it into `tx.init(params)`, or pass an `nnx.Optimizer`'s `opt_state`."
+            )

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ctagd_optax.common.branching import when
+from ctagd_optax.common import extra_arguments, states
+from ctagd_optax.common.branching import in_place
 from ctagd_optax.common.trees import Tree
-from ctagd_optax.state_search import WITH_SAMPLES, find
+
+_OUR_FLAGS = ("same_sample", "end_of_epoch")
 
 
 def batch_step(
@@ -67,7 +69,7 @@ def batch_step(
     is_wanted = wants_repeat(result[1])
     repeat = functools.partial(update, same_sample=True)
     if isinstance(is_wanted, jax.core.Tracer):
-        return when(is_wanted, repeat, result)
+        return in_place(is_wanted, repeat, result)
     return repeat(result) if is_wanted else result
 
 
@@ -79,15 +81,24 @@ def apply_gradient(
     same_sample: ArrayLike,
     **extra: Any,
 ) -> tuple[Tree, optax.OptState]:
-    if find(opt_state, WITH_SAMPLES):
+    if samplers(opt_state):
         extra["same_sample"] = same_sample
-    updates, opt_state = optax.with_extra_args_support(tx).update(grads, opt_state, params, **extra)
+    flags = [name for name in _OUR_FLAGS if name in extra]
+    for name in flags:
+        opt_state = states.with_field(opt_state, name, jnp.asarray(extra[name], bool))
+    updates, opt_state = extra_arguments.update(tx, grads, opt_state, params, **extra)
+    for name in flags:
+        opt_state = states.with_field(opt_state, name, None)
     return optax.apply_updates(params, updates), opt_state
 
 
+def samplers(opt_state: optax.OptState) -> list[Any]:
+    """The `samples` of each method that asks for particular ones."""
+    return [state.samples for _, state in states.find(opt_state, states.has("samples"))]
+
+
 def wants_repeat(opt_state: optax.OptState) -> Any:
-    flags = (found.state.samples.is_repeat for found in find(opt_state, WITH_SAMPLES))
-    return functools.reduce(operator.or_, flags, False)
+    return functools.reduce(operator.or_, (each.is_repeat for each in samplers(opt_state)), False)
 
 
 def _traced_once(grad_fn: Callable[[Tree], Any]) -> Callable[[Tree], Any]:
@@ -96,7 +107,8 @@ def _traced_once(grad_fn: Callable[[Tree], Any]) -> Callable[[Tree], Any]:
 
 
 def refuse_accumulation(opt_state: optax.OptState) -> None:
-    if any(find(found.state, WITH_SAMPLES) for found in find(opt_state, (optax.MultiStepsState,))):
+    accumulators = states.find(opt_state, lambda node: isinstance(node, optax.MultiStepsState))
+    if any(samplers(state) for _, state in accumulators):
         raise ValueError(
             "`optax.MultiSteps` around a STORM method would split STORM's pair over different "
             "batches. Remove it, and accumulate the micro-batches inside `grad_fn`."

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
+from ctagd_optax.answers import FP8_SCALES, has_fp8_scales
+from ctagd_optax.common.states import unwrapped
 from ctagd_optax.common.trees import Tree
 from ctagd_optax.loops.batch import batch_step
-from ctagd_optax.state_search import unwrapped
 
 
 def train_state_step(
@@ -18,11 +19,21 @@ def train_state_step(
     Returns:
         The new `TrainState`, or `(state, aux)` if `grad_fn` returns `(gradient, aux)`.
     """
-    params, opt_state, *aux = batch_step(
-        state.tx, grad_fn, state.params, state.opt_state, has_aux=has_aux, **extra
+    has_scales = has_fp8_scales(state.params)
+
+    def gradient(params: Tree) -> tuple[Tree, Any]:
+        result = grad_fn({**state.params, "params": params} if has_scales else params)
+        grads, aux = result if has_aux else (result, None)
+        # The "gradient" of an FP8 scale is its next value.
+        return (grads["params"], (aux, grads[FP8_SCALES])) if has_scales else (grads, (aux, None))
+
+    trained = state.params["params"] if has_scales else state.params
+    params, opt_state, (aux, scales) = batch_step(
+        state.tx, gradient, trained, state.opt_state, has_aux=True, **extra
     )
+    params = {"params": params, FP8_SCALES: scales} if has_scales else params
     state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
-    return (state, *aux) if has_aux else state
+    return (state, aux) if has_aux else state
 
 
 def nnx_step(

@@ -1,29 +1,19 @@
-"""A progress line on standard error, for compiled loops that turn out to be long."""
+"""A progress line on standard error, for loops that turn out to be long."""
 
-import math
 import sys
 import time
+from collections.abc import Iterator
 
 QUIET_SECONDS = 3.0
-_MOST_REPORTS = 20  # Each stops the loop for a call to the host.
+_REPORTS = 20  # Each stops the device for a moment.
 
 
-class ProgressLine:
-    """Counts its own calls, since a callback with arguments costs several times as much."""
-
-    def __init__(self, ends: list[int]) -> None:
-        """`advance` is to be called at those of the step counts `ends` that are `milestones`."""
-        self.milestones = ends[:: -math.ceil(len(ends) / _MOST_REPORTS)][::-1]
-        self.start()
-
-    def start(self) -> None:
-        """The compiled loop that holds this object may run again."""
-        self._started, self._passed = time.monotonic(), 0
-
-    def advance(self) -> None:
-        steps, total = self.milestones[self._passed % len(self.milestones)], self.milestones[-1]
-        self._passed += 1
-        seconds = time.monotonic() - self._started
+def stops(steps: int) -> Iterator[int]:
+    """Step counts up to `steps`. When the caller comes back from one, it is reported."""
+    started = time.monotonic()
+    for stop in sorted({-(-steps * (i + 1) // _REPORTS) for i in range(_REPORTS)}):
+        yield stop
+        seconds = time.monotonic() - started
         if seconds >= QUIET_SECONDS:
-            line = f"\rminimize: {steps}/{total} steps, {seconds:.0f} s"
-            print(line, end="\n" if steps == total else "", file=sys.stderr, flush=True)
+            line = f"\rminimize: {stop}/{steps} steps, {seconds:.0f} s"
+            print(line, end="\n" if stop == steps else "", file=sys.stderr, flush=True)

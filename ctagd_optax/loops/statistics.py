@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from ctagd_optax.common import trees
 from ctagd_optax.common.trees import Tree
@@ -33,17 +32,18 @@ def refit_statistics(
         3.000
     """
     # An update is m·old + (1 − m)·new. From zeros it gives (1 − m)·new, and a probe reveals m.
-    zeros = optax.tree.zeros_like(statistics)
-    mean, shares = trees.widen(zeros), None
+    # In 16 bits, m·old would round 1 − m away.
+    zeros = mean = trees.new_buffer(statistics)
+    shares = None
     for seen, batch in enumerate(batches, start=1):
-        from_zeros = forward(zeros, batch)
+        from_zeros = trees.widen(forward(zeros, batch))
         mean = trees.blend(mean, from_zeros, 1 / seen)
         if shares is None:
             probe = jax.tree.map(lambda leaf: 1 + abs(leaf), from_zeros)
             shares = jax.tree.map(
                 lambda p, moved, still: (p - moved + still) / p,
                 probe,
-                forward(probe, batch),
+                trees.widen(forward(probe, batch)),
                 from_zeros,
             )
     if shares is None:
