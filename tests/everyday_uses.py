@@ -9,6 +9,8 @@ import numpy as np
 import optax
 from sklearn import datasets
 
+import ctagd_optax as co
+
 
 class Use(NamedTuple):
     params: object
@@ -19,7 +21,7 @@ class Use(NamedTuple):
 
 
 def losses(use, tx, seed=0):
-    """The full loss after each update of the run's last quarter."""
+    """The answer's full loss after each update of the run's last quarter."""
 
     def step(carry, key):
         params, state = carry
@@ -30,7 +32,9 @@ def losses(use, tx, seed=0):
 
     def body(carry, item):
         carry = step(carry, item[0])
-        return carry, jax.lax.cond(item[1], lambda: use.loss(carry[0], None), lambda: 0.0)
+        return carry, jax.lax.cond(
+            item[1], lambda: use.loss(co.eval_params(carry[1], carry[0]), None), lambda: 0.0
+        )
 
     is_late = np.arange(steps) >= steps - max(use.epochs // 4, 1) * use.steps_per_epoch
     items = jax.random.split(jax.random.key(seed), steps), is_late

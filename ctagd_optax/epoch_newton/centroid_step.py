@@ -8,143 +8,155 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from ctagd_optax.averaging.average import Average, Points
+from ctagd_optax.averaging.window import ANNEALED
 from ctagd_optax.common import norms, trees
-from ctagd_optax.common.branching import InOrder
+from ctagd_optax.common.branching import in_place
+from ctagd_optax.common.drops import Drops
 from ctagd_optax.common.trees import Tree, like
-from ctagd_optax.epoch_newton import leap
-from ctagd_optax.epoch_newton.clock import EpochClock
+from ctagd_optax.epoch_newton.clock import Clock
+from ctagd_optax.epoch_newton.fit_quality import GradientSizes, confidence
 from ctagd_optax.epoch_newton.regression import Regression
-from ctagd_optax.epoch_newton.verdict import GradientSizes, Verdict, judge
+from ctagd_optax.epoch_newton.wrapper import Moment, RunBase
 
 
 class Settings(NamedTuple):
     """The constant hyperparameters, any of which may be traced."""
 
-    steps_per_epoch: ArrayLike
     trust_radius: ArrayLike
     weight_power: ArrayLike
-    momentum: ArrayLike
-    momentum_half_life: ArrayLike
+    pull: ArrayLike
 
 
-class CentroidNewtonState(NamedTuple):
+class CentroidState(NamedTuple):
     """State of `centroid_newton`."""
 
-    clock: EpochClock
+    clock: Clock
+    drops: Drops
+    average: Average
     regression: Regression
-    newton_norm: jax.Array  # Of the last epoch's move, from its last iterate.
-    newton_rate: jax.Array  # The settings are kept for `eval_params` and `curvature`.
-    trust_radius: jax.Array
+    sizes: GradientSizes
+    mean_step: jax.Array  # Of the window's `recent_step`, with the regression's weights.
+    newton_norm: jax.Array
+    trust_radius: jax.Array  # Kept for `curvature`.
     base: optax.OptState
-    # These have defaults so that a pickle of format 1 loads, for `upgrade_state` to complete.
-    sizes: Any = None  # `GradientSizes`.
-    anchor: Tree = None  # Where this epoch began: about the last answer. Or the leap that is due.
-    leap_is_due: Any = None
+    end_of_epoch: Any = None
 
     @classmethod
-    def start(cls, params: Tree, base: optax.OptState, settings: Settings) -> "CentroidNewtonState":
+    def start(cls, params: Tree, base: optax.OptState, settings: Settings) -> "CentroidState":
         scalar = functools.partial(jnp.array, dtype=trees.wide_dtype(params))
         return cls(
-            clock=EpochClock.start(),
+            clock=Clock.start(),
+            drops=Drops.start(),
+            average=Average.start(params),
             regression=Regression.start(params),
+            sizes=GradientSizes.start(params),
+            mean_step=scalar(0),
             newton_norm=scalar(0),
-            newton_rate=scalar(0),
             trust_radius=scalar(settings.trust_radius),
             base=base,
-            sizes=GradientSizes.start(params),
-            anchor=trees.new_buffer(params),
-            leap_is_due=jnp.array(False),
         )
 
     @property
     def buffer(self) -> Tree:
         return self.regression.centroid
 
-    def check_format(self) -> None:
-        if self.sizes is None:
-            raise ValueError(
-                "This `centroid_newton` state was pickled by version 0.1.0. Load it through "
-                "`upgrade_state(lambda _: pickle.loads(data), tx.init(params))`."
-            )
-
-    def answer(self) -> tuple[jax.Array, Tree]:
-        self.check_format()
-        verdict = judge(self.regression, self.sizes)
-        rate = verdict.confidence * self.newton_rate
-        return verdict.moves, self.regression.newton_point(rate, self.trust_radius)
+    def answer(self, params: Tree) -> Tree:
+        return self.average.answer(params)
 
     def curvature(self) -> Tree:
         return self.regression.curvature(self.trust_radius)
 
     def diagnostics(self) -> dict[str, jax.Array]:
         one = jnp.ones_like(self.newton_norm)  # So that one logger serves every epoch method.
-        scalars = {"gamma": one, "rate_multiplier": one, "newton_norm": self.newton_norm}
-        return scalars | self.clock.diagnostics()
+        return {
+            "gamma": one,
+            "rate_multiplier": one,
+            "newton_norm": self.newton_norm,
+            "window": self.average.window.age,
+            **self.clock.scalars(),
+            **self.drops.scalars(),
+        }
+
+
+def step(
+    state: CentroidState,
+    grads: Tree,
+    params: Tree,
+    moment: Moment,
+    run_base: RunBase,
+    settings: Settings,
+) -> tuple[Tree, CentroidState]:
+    """The Newton step comes before the base's, so that a projection in the base applies to both."""
+    state, points, newton, seen = _before_base(state, grads, params, moment, settings)
+    steps = run_base(*seen)
+    return _after_base(state, grads, params, points, newton, steps, moment.is_last, settings)
 
 
 @jax.jit
-def step(
-    state: CentroidNewtonState,
+def _before_base(
+    state: CentroidState, grads: Tree, params: Tree, moment: Moment, settings: Settings
+) -> tuple[CentroidState, Points, Tree, tuple[Tree, Tree]]:
+    state = state._replace(trust_radius=like(settings.trust_radius, state.trust_radius))
+    newton_rate = like(moment.newton_rate, state.trust_radius)
+    share, newton_norm = in_place(
+        moment.is_last,
+        lambda _: end_epoch(state, params, newton_rate),
+        (jnp.zeros_like(newton_rate), state.newton_norm),
+    )
+    newton = _newton_step(state, params, newton_rate, share)
+    # That share of the past, and of this gradient, describes a place that the step leaves.
+    average = state.average.shortened(1 - share)
+    points = average.locate(params, settings.pull)
+    iterate = optax.tree.cast_like(jax.tree.map(jnp.add, points.iterate, newton), params)
+    state = state._replace(average=average, newton_norm=newton_norm)
+    return state, points, newton, (trees.scale(1 - share, grads), iterate)
+
+
+def end_epoch(
+    state: CentroidState, params: Tree, newton_rate: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The share of the Newton step to take, and the norm of that part."""
+    share = confidence(state.regression, state.sizes)
+    # Steps that have died away have come nearer than a noisy fit of the whole epoch can.
+    is_annealed = state.average.window.recent_step < ANNEALED * state.mean_step
+    share = jnp.where((newton_rate > 0) & ((share == 1) | ~is_annealed), share, 0)
+    return share, norms.rough_norm(_newton_step(state, params, newton_rate, share))
+
+
+def _newton_step(state: CentroidState, params: Tree, rate: jax.Array, share: jax.Array) -> Tree:
+    whole = state.regression.newton_step(params, rate, state.trust_radius)
+    return jax.tree.map(lambda x: jnp.where(share > 0, like(share, x) * x, 0), whole)
+
+
+@jax.jit
+def _after_base(
+    state: CentroidState,
     grads: Tree,
     params: Tree,
-    base_updates: Tree,
-    newton_rate: ArrayLike,
+    points: Points,
+    newton: Tree,
+    base_steps: Tree,
     is_last: jax.Array,
-    *,
     settings: Settings,
-) -> tuple[Tree, CentroidNewtonState]:
-    """One update, given the base optimizer's."""
-    state.check_format()
-    length, radius, power, momentum, half_life = (like(x, state.newton_norm) for x in settings)
-    newton_rate, epoch, t = (
-        like(x, length) for x in (newton_rate, state.clock.epoch, state.clock.step_in_epoch)
-    )
-    # The first epoch's move, from the initial weights, says little about what comes next.
-    momentum = jnp.where(epoch > 0, momentum / (1 + (epoch - 1) / half_life), 0)
-    order, leaps = InOrder(), state.leap_is_due & (t > 0)
-    grad_norm = norms.norm_beside_base(grads)
+) -> tuple[Tree, CentroidState]:
+    steps = jax.tree.map(lambda a, b: a + like(b, a), newton, base_steps)
+    average = state.average.advance(points, grads, steps, settings.pull, settings.weight_power)
 
-    # The gradients before a leap were taken off the base's path.
-    counts = grad_norm.is_finite & ~state.leap_is_due
-    weight = (t + 1) ** power
-    sizes = state.sizes.add(counts, grad_norm.value, state.regression.share(weight))
-    fit = state.regression.add(order, counts, grads, params, weight)
-    centroid = order.when(
-        leaps,
-        lambda answer: leap.within_reach(state.anchor, trees.minus(params, answer), length),
-        fit.centroid,
-    )
-    anchor = order.when(jnp.where(state.leap_is_due, leaps, t == 0), lambda _: params, state.anchor)
-    fit = fit._replace(centroid=centroid)
-
-    no = jnp.array(False)
-    verdict = order.when(is_last, lambda _: judge(fit, sizes), Verdict(no, no, jnp.zeros_like(t)))
-    moves, rate = verdict.moves, verdict.confidence * newton_rate
-
-    target = order.when(
-        moves, lambda old: fit._replace(centroid=old).newton_point(rate, radius), centroid
-    )
-    anchor = leap.plan(order, verdict.is_noisy, anchor, target, params, fit.gradient, momentum)
-    newton_norm = order.when(
-        moves,
-        lambda _: norms.logged_distance(target, params),
-        jnp.where(is_last, 0, state.newton_norm),
-    )
-
-    def combine(target: jax.Array, param: jax.Array, update: jax.Array) -> jax.Array:
-        first_order = like(update, target) + jnp.where(leaps, target, 0)
-        return jnp.where(moves & order.finished, target - like(param, target), first_order)
-
-    steps = jax.tree.map(combine, target, params, base_updates)
-    return trees.as_updates(steps, grads, params), state._replace(
-        clock=state.clock.tick(is_last, grad_norm.is_finite),
-        regression=fit._replace(
-            centroid=target, total_weight=jnp.where(is_last, 0, fit.total_weight)
-        ),
+    unfrozen = jax.tree.map(lambda g, step: jnp.where(step != 0, like(g, step), 0), grads, steps)
+    size = norms.norm(unfrozen)
+    counts = size.is_finite & (size.scaled > 0)
+    t = like(state.clock.step_in_epoch + 1, size.scaled)
+    weight = jnp.where(counts, t ** like(settings.weight_power, t), 0)
+    usable = trees.zero_unless(counts, unfrozen)
+    share = state.regression.share(weight)
+    sizes = state.sizes.observe(size.value, share)
+    fit = state.regression.observe(usable, points.query, weight)
+    return average.updates(grads, params), state._replace(
+        clock=state.clock.tick(is_last),
+        drops=state.drops.after(norms.all_finite(grads)),
+        average=average,
+        mean_step=trees.blend(state.mean_step, average.window.recent_step, share),
+        regression=fit._replace(total_weight=jnp.where(is_last, 0, fit.total_weight)),
         sizes=sizes._replace(samples=jnp.where(is_last, 0, sizes.samples)),
-        anchor=anchor,
-        leap_is_due=verdict.is_noisy | (state.leap_is_due & ~leaps),
-        newton_norm=newton_norm,
-        newton_rate=newton_rate,
-        trust_radius=radius,
     )

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from ctagd_optax.common import checks, norms, trees
 from ctagd_optax.common.checks import Variant
 from ctagd_optax.common.trees import Tree
-from ctagd_optax.epoch_newton.ctagd_step import CurvatureTunedState, Settings, step
-from ctagd_optax.epoch_newton.wrapper import epoch_method
+from ctagd_optax.epoch_newton.ctagd_step import CtagdState, Settings, step
+from ctagd_optax.epoch_newton.wrapper import Moment, RunBase, epoch_method
 
 Gradient = Literal["average", "last"]
 
@@ -54,7 +54,7 @@ def curvature_tuned(
         gradient: g̃, the epoch's `"average"` gradient (weighted by t) or its `"last"`.
         variant: `"paper"` is the published formula, which can ruin a run that the base trains
             well. `"practical"` boosts the rate and adds a capped Newton step only while the
-            gradients show that the steps fall short.
+            gradients show that the base's steps are too short.
 
     Returns:
         A transformation whose `update` needs `params`.
@@ -82,15 +82,13 @@ def curvature_tuned(
     checks.option("gradient", gradient, Gradient)
     checks.option("variant", variant, Variant)
     settings = Settings(steps_per_epoch, min_curvature, max_curvature, quantile, eps)
-    return epoch_method(
-        base,
-        steps_per_epoch,
-        newton_rate,
-        functools.partial(CurvatureTunedState.start, settings=settings),
-        functools.partial(
-            step, settings=settings, practical=variant == "practical", average=gradient == "average"
-        ),
-    )
+
+    def update(state: Any, grads: Tree, params: Tree, moment: Moment, run_base: RunBase) -> Any:
+        updates = run_base(grads, params)
+        return step(state, grads, params, updates, moment, settings, gradient == "average")
+
+    start = functools.partial(CtagdState.start, settings=settings, variant=variant)
+    return epoch_method(base, steps_per_epoch, newton_rate, start, update)
 
 
 def ctagd(
@@ -138,7 +136,7 @@ def ctagd(
     if momentum is not None:
         checks.fraction("momentum", momentum)
     tuned = curvature_tuned(
-        _on_finite_wide_gradients(optax.sgd(learning_rate, momentum, nesterov)),
+        _sgd(learning_rate, momentum, nesterov),
         steps_per_epoch,
         newton_rate=newton_rate,
         min_curvature=min_curvature,
@@ -155,22 +153,28 @@ def ctagd(
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         checks.update_arguments(updates, params, state[1].buffer)  # Before the decay trips on them.
-        return chain.update(updates, state, params, **extra)
+        updates, state = chain.update(updates, state, params, **extra)
+        return state[1].drops.or_nan(updates), state
 
     return optax.GradientTransformationExtraArgs(chain.init, update)
 
 
-def _on_finite_wide_gradients(sgd: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Gives `sgd` zeros in place of a non-finite gradient, and a momentum of at least float32."""
+def _sgd(
+    rate: optax.ScalarOrSchedule, momentum: Any, nesterov: bool
+) -> optax.GradientTransformation:
+    """`optax.sgd` with a wide momentum. On a non-finite gradient, only its schedule moves."""
+
+    def init(params: Tree) -> Any:
+        return optax.sgd(rate, momentum, nesterov).init(trees.new_buffer(params))
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        new_updates, new_state = sgd.update(_finite_or_zero(updates), state)
-        return new_updates, optax.tree.cast_like(new_state, state)
+        is_finite = _all_finite(updates)
+        kept = None if momentum is None else jnp.where(is_finite, momentum, 1.0)
+        usable = trees.zero_unless(is_finite, trees.widen(updates))
+        steps, new_state = optax.sgd(rate, kept, nesterov).update(usable, state)
+        return trees.zero_unless(is_finite, steps), optax.tree.cast_like(new_state, state)
 
-    return optax.GradientTransformation(lambda params: sgd.init(trees.widen(params)), update)
+    return optax.GradientTransformation(init, update)
 
 
-@jax.jit
-def _finite_or_zero(grads: Tree) -> Tree:
-    is_finite = norms.norm_beside_base(grads).is_finite
-    return jax.tree.map(lambda leaf: jnp.where(is_finite, leaf, 0), trees.widen(grads))
+_all_finite = jax.jit(norms.all_finite)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ctagd_optax.common import trees
-from ctagd_optax.common.branching import when
+from ctagd_optax.common.branching import branch
 from ctagd_optax.common.trees import Tree
 
 _LIMB = 2**16
@@ -36,8 +36,8 @@ class Count(NamedTuple):
 
 def count_true(flags: Tree) -> Count:
     high = low = jnp.int32(0)
-    narrow = jax.tree.map(lambda leaf: leaf.astype(jnp.uint8), flags)
-    for leaf in trees.fold_small_leaves(jnp.add, narrow):
+    for leaf in jax.tree.leaves(flags):
+        leaf = leaf.astype(jnp.uint8)
         counts = leaf.astype(jnp.uint32)
         if leaf.ndim and leaf.shape[-1] < _LIMB:
             # XLA stores the flags before it adds them, and narrow ones take a quarter of the time.
@@ -77,29 +77,30 @@ def clipped_quantile(
 ) -> Quantile:
     """`np.quantile(np.clip(values, lower, upper), q)` over all leaves, for 0 < lower ≤ upper.
 
-    If `weights` is given, only entries with a positive weight vote. With no voter, the
+    If `weights` is given, only entries with a positive weight count. With none, the
     quantile is `default`.
     """
     dtype = trees.wide_dtype(values)
     q, lower, upper = (jnp.asarray(x, dtype) for x in (q, lower, upper))
 
-    leaves = jax.tree.leaves(values)
-    masks = [None] * len(leaves) if weights is None else jax.tree.leaves(weights)
+    parts = trees.packed(values) if weights is None else trees.packed(values, weights)
+    leaves = [part[0] for part in parts]
+    masks = [None if weights is None else part[1] for part in parts]
 
-    def votes(leaf: jax.Array, mask: jax.Array | None, limit: jax.Array) -> jax.Array:
+    def is_under(leaf: jax.Array, mask: jax.Array | None, limit: jax.Array) -> jax.Array:
         passes = leaf.astype(dtype) <= limit
         return passes if mask is None else passes & (mask > 0)
 
     def count_up_to(pivot: jax.Array) -> Count:
         pairs = zip(leaves, masks, strict=True)
-        return count_true([votes(*pair, pivot) for pair in pairs])
+        return count_true([is_under(*pair, pivot) for pair in pairs])
 
     def largest(sign: jax.Array, limit: jax.Array, start: jax.Array) -> jax.Array:
-        """Of `start` and the voters' sign·x up to `limit`."""
+        """Of `start` and the counted entries' sign·x up to `limit`."""
         # Each leaf waits for the one before, so that they share one temporary.
         for leaf, mask in zip(leaves, masks, strict=True):
             signed = sign * leaf.astype(dtype)
-            kept = jnp.where(votes(signed, mask, limit), signed, start)
+            kept = jnp.where(is_under(signed, mask, limit), signed, start)
             start = jnp.maximum(start, jnp.max(kept, initial=-jnp.inf))
         return start
 
@@ -107,30 +108,30 @@ def clipped_quantile(
     counts = jax.lax.map(
         count_up_to, jnp.stack([lower * jnp.inf, lower, jnp.nextafter(upper, -upper)])
     )
-    voters, at_lower, under_upper = (Count(counts.high[i], counts.low[i]) for i in range(3))
-    rank, fraction = _position(q, voters)
-    size = voters.value(dtype)
+    counted, at_lower, under_upper = (Count(counts.high[i], counts.low[i]) for i in range(3))
+    rank, fraction = _position(q, counted)
+    size = counted.value(dtype)
 
     def search(_: object) -> tuple[jax.Array, jax.Array]:
         return _search(
             lambda pivot: count_up_to(pivot).minus(rank, dtype),
             (lower, at_lower.minus(rank, dtype)),
-            (upper, voters.minus(rank, dtype)),
+            (upper, counted.minus(rank, dtype)),
         )
 
-    pivot, excess = when(size > 0, search, (upper, jnp.ones_like(upper)))
+    pivot, excess = branch(size > 0, search, (upper, jnp.ones_like(upper)))
     # Any excess means that the entries on both sides of the quantile are tied at the pivot.
     signs, starts = jnp.array([1, -1], dtype), jnp.stack([lower, -upper])
     boundary = jnp.where(pivot == upper, jnp.inf, pivot)
     limits = jnp.stack([boundary, -jnp.nextafter(boundary, boundary * jnp.inf)])
-    below, minus_above = when(
+    below, minus_above = branch(
         excess == 0,
         lambda _: jax.lax.map(lambda x: largest(*x), (signs, limits, starts)),
         signs * pivot,
     )
     below, above = jnp.minimum(below, upper), -minus_above
-    parts = at_lower.value(dtype), voters.minus(under_upper, dtype)
-    shares = (part / jnp.maximum(size, 1) for part in parts)
+    at_bounds = at_lower.value(dtype), counted.minus(under_upper, dtype)
+    shares = (part / jnp.maximum(size, 1) for part in at_bounds)
     return Quantile(jnp.where(size > 0, below + fraction * (above - below), default), *shares)
 
 

@@ -6,63 +6,45 @@ import jax
 import jax.numpy as jnp
 
 from ctagd_optax.common import trees
-from ctagd_optax.common.branching import InOrder
 from ctagd_optax.common.trees import Tree, like
 
 
 class Regression(NamedTuple):
     """The moments are cleared by the next epoch's first gradient, so `curvature` can read them."""
 
-    centroid: Tree  # θ̄; between two epochs, it holds the moves instead.
+    centroid: Tree  # θ̄.
     gradient: Tree  # ḡ.
     covariance: Tree
     variance: Tree
-    total_weight: jax.Array  # 0 until the epoch has had a finite gradient.
+    total_weight: jax.Array  # 0 until the epoch has had a usable gradient.
 
     @classmethod
     def start(cls, params: Tree) -> "Regression":
-        return cls(
-            centroid=trees.new_buffer(params),
-            gradient=trees.new_buffer(params),
-            covariance=trees.new_buffer(params),
-            variance=trees.new_buffer(params),
-            total_weight=jnp.zeros((), trees.wide_dtype(params)),
-        )
+        buffers = [trees.new_buffer(params) for _ in range(4)]
+        return cls._make([*buffers, jnp.zeros((), trees.wide_dtype(params))])
 
     def share(self, weight: jax.Array) -> jax.Array:
-        return weight / (self.total_weight + weight)
+        return jnp.where(weight > 0, weight / (self.total_weight + weight), 0)
 
-    def add(
-        self, order: InOrder, flag: jax.Array, grads: Tree, params: Tree, weight: jax.Array
-    ) -> "Regression":
-        is_first = self.total_weight == 0
+    def observe(self, grads: Tree, params: Tree, weight: jax.Array) -> "Regression":
+        """With a `weight` of 0 it changes nothing, if `grads` is finite."""
         share = self.share(weight)
+        centroid = trees.approach(self.centroid, params, share)
+        gradient = trees.blend(self.gradient, grads, share)
+        offset = jax.tree.map(jnp.nan_to_num, trees.minus(centroid, params))
+        surprise = jax.tree.map(trees.saturate, trees.minus(gradient, grads))
 
         def moment(old: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
             s = like(share, old)
-            return jnp.where(is_first, 0, trees.saturate((1 - s) * (old + s * left * right)))
+            return jnp.where(s < 1, trees.saturate((1 - s) * old + s / (1 - s) * left * right), 0)
 
-        def moments(old: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
-            offset = trees.minus(self.centroid, params)
-            surprise = jax.tree.map(trees.saturate, trees.minus(self.gradient, grads))
-            return (
-                jax.tree.map(moment, old[0], offset, surprise),
-                jax.tree.map(moment, old[1], offset, offset),
-            )
-
-        def centre(old: jax.Array, param: jax.Array) -> jax.Array:
-            # In this form a weight that never moves is its own centroid, to the last bit.
-            param = like(param, old)
-            return jnp.where(is_first, param, old + like(share, old) * (param - old))
-
-        covariance, variance = order.when(flag, moments, (self.covariance, self.variance))
-        centroid, gradient = order.when(
-            flag,
-            lambda old: (jax.tree.map(centre, old[0], params), trees.blend(old[1], grads, share)),
-            (self.centroid, self.gradient),
+        return Regression(
+            centroid=centroid,
+            gradient=gradient,
+            covariance=jax.tree.map(moment, self.covariance, offset, surprise),
+            variance=jax.tree.map(moment, self.variance, offset, offset),
+            total_weight=self.total_weight + weight,
         )
-        total_weight = self.total_weight + jnp.where(flag, weight, 0)
-        return Regression(centroid, gradient, covariance, variance, total_weight)
 
     def curvature(self, trust_radius: jax.Array) -> Tree:
         """Ĥ = max(cov / var, |ḡ| / (trust_radius·√var)), and 0 where var is 0."""
@@ -70,17 +52,18 @@ class Regression(NamedTuple):
         def estimate(gradient: jax.Array, covariance: jax.Array, variance: jax.Array) -> jax.Array:
             has_moved = variance > 0
             variance = jnp.where(has_moved, variance, 1)
-            radius = like(trees.leading(trust_radius, variance), variance) * jnp.sqrt(variance)
+            radius = like(trust_radius, variance) * jnp.sqrt(variance)
             slope = jnp.maximum(covariance / variance, abs(gradient) / radius)
             return jnp.where(has_moved, trees.saturate(slope), 0)
 
         return jax.tree.map(estimate, self.gradient, self.covariance, self.variance)
 
-    def newton_point(self, newton_rate: jax.Array, trust_radius: jax.Array) -> Tree:
-        """θ̄ − η₂·ḡ/Ĥ, with no step where Ĥ is 0."""
+    def newton_step(self, params: Tree, newton_rate: jax.Array, trust_radius: jax.Array) -> Tree:
+        """From `params` to θ̄ − η₂·ḡ/Ĥ; none where Ĥ is 0."""
 
-        def move(centroid: jax.Array, gradient: jax.Array, curvature: jax.Array) -> jax.Array:
-            rate = like(trees.leading(newton_rate, centroid), centroid)
-            return centroid - rate * (gradient / jnp.where(curvature > 0, curvature, jnp.inf))
+        def move(offset: jax.Array, gradient: jax.Array, curvature: jax.Array) -> jax.Array:
+            step = offset - like(newton_rate, offset) * (gradient / curvature)
+            return jnp.where(curvature > 0, step, 0)
 
-        return jax.tree.map(move, self.centroid, self.gradient, self.curvature(trust_radius))
+        offset = trees.minus(self.centroid, params)
+        return jax.tree.map(move, offset, self.gradient, self.curvature(trust_radius))

@@ -15,42 +15,45 @@ COUPLING = np.ones((9, 9)) / 9
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(
-    ("lengths", "noise", "coupling", "verdict"),
-    [
-        ([18] * 5, 1.5, 1.0, "noisy"),
-        ([15, 18, 2, 1, 16, 18, 9], 1.5, 1.0, "noisy"),
-        ([6, 6], 0.0, 0.0, "exact"),
-        ([18] * 2, 0.0, 5.0, None),
-    ],
+    ("noise", "coupling", "shares"),
+    [(1.5, 1.0, (1e-3, 0.9)), (0.0, 0.0, (1, 1)), (0.0, 5.0, (0, 0))],
+    ids=["noisy", "exact", "neither"],
 )
-def test_follows_a_least_squares_fit_of_the_epoch(lengths, noise, coupling, verdict):
+def test_follows_a_least_squares_fit_of_each_epoch(noise, coupling, shares):
     def gradient(x, t, _=None):
         return HESSIAN * x + coupling * COUPLING @ jnp.sin(x) + noise * jnp.asarray(NOISE)[t]
 
-    ends = np.cumsum(lengths) - 1
-    settings = {"newton_rate": 0.7, "trust_radius": 2.5, "weight_power": 1.5}
-    settings |= {"momentum": 0.6, "momentum_half_life": 3.0}
-    seen = run(
-        co.centroid_newton(optax.sgd(0.05, 0.5), max(lengths), **settings),
+    ends = np.array([14, 32] if noise else [9])
+    tx = co.centroid_newton(
+        optax.sgd(0.05, 0.5), 18, newton_rate=0.7, trust_radius=2.5, weight_power=1.5
+    )
+    path, curvatures, lengths = run(
+        tx,
         gradient,
         jnp.asarray(START),
-        sum(lengths),
-        lambda s, p: (p, co.eval_params(s, p), co.curvature(s, p)),
+        ends[-1] + 1,
+        lambda s, p: (p, co.curvature(s, p), co.diagnostics(s)["newton_norm"]),
         extra=lambda t: {"end_of_epoch": jnp.isin(t, ends)},
     ).seen
+    thetas = np.vstack([START, path])
+    grads = np.array([gradient(theta, t) for t, theta in enumerate(thetas)])
+    for first, last in zip([0, *(ends + 1)], ends, strict=False):
+        weights = np.arange(1.0, last - first + 1) ** 1.5
+        share, point, curvature = reference.fit(
+            thetas[first:last], grads[first:last], weights, 0.7, 2.5
+        )
+        assert_close(curvatures[last - 1], curvature, 1e-9)
+        assert_close(lengths[last], share * np.linalg.norm(point - thetas[last]), 1e-9)
+        assert last != ends[-1] or shares[0] <= share <= shares[1]
 
-    velocity = np.zeros(9)
 
-    def base(grad):
-        velocity[:] = 0.5 * velocity + grad
-        return -0.05 * velocity
+def test_with_no_newton_rate_it_is_averaged():
+    def gradient(x, t, _):
+        return x + jnp.float32(NOISE)[t]
 
-    expected = list(reference.train(gradient, START, base, lengths, *settings.values()))
-    for t, (params, answer, curvature) in enumerate(zip(*jax.device_get(seen), strict=True)):
-        assert_close((params, answer), expected[t][:2], 1e-9)
-        if expected[t][2] is not None:
-            assert_close(curvature, expected[t][2], 1e-9)
-    assert expected[ends[0]][3] == verdict
+    base, watch = optax.sgd(0.3), lambda state, params: (params, co.eval_params(state, params))
+    pair = co.centroid_newton(base, 10, newton_rate=0.0), co.averaged(base)
+    assert_close(*(run(tx, gradient, jnp.zeros(9), 90, watch).seen for tx in pair))
 
 
 def test_solves_a_diagonal_quadratic_in_one_epoch():
@@ -59,14 +62,14 @@ def test_solves_a_diagonal_quadratic_in_one_epoch():
     assert_close(params, np.ones(9), 1e-3)
 
 
-def test_weights_stay_at_the_answer_once_their_rate_is_zero():
+def test_weights_stay_once_their_rate_is_zero():
     base = optax.sgd(optax.piecewise_constant_schedule(0.2, {60: 0.0}))
 
     def gradient(x, t, _):
         return x + jnp.float32(NOISE)[t]
 
     path = run(co.centroid_newton(base, 20), gradient, jnp.zeros(9), 90).seen
-    assert_close(path[-1], path[59], 1e-6)  # The leap reaches 20 times the rounding of the move.
+    assert_close(path[-1], path[59], 0)
 
 
 def test_measures_curvature_where_the_secants_measure_noise():

@@ -116,5 +116,6 @@ def test_diagnostics_describe_the_last_epoch():
         "epoch": 1,
         "step_in_epoch": 1,
         "dropped": 0,
+        "dropped_in_a_row": 0,
     }
     assert_close(co.diagnostics(state), expected, 1e-7)

@@ -43,3 +43,13 @@ def test_recovers_a_diagonal_hessian():
         co.ctagd(0.02, 9, momentum=0.5), lambda x, *_: hessian * x, jnp.ones(3), 9
     )
     assert_close(co.curvature(state, params), hessian, 1e-4)
+
+
+def test_a_dropped_gradient_moves_neither_the_weights_nor_the_momentum():
+    def gradient(x, t, _):
+        return jnp.where(t == 3, jnp.nan, x)
+
+    tx = co.ctagd(0.1, 50, momentum=0.9, nesterov=True)
+    skipped, clean = (run(tx, g, jnp.ones(2), 8).seen for g in (gradient, lambda x, *_: x))
+    assert_close(np.delete(skipped, 3, axis=0), clean[:-1], 1e-6)
+    assert_close(skipped[3], skipped[2], 0)

@@ -71,11 +71,11 @@ def test_a_leaf_past_uint32_is_counted_in_parts():
 
 
 @pytest.mark.parametrize("variant", ["paper", "practical"])
-def test_the_update_neither_sorts_nor_concatenates_params(variant):
-    tx, params = co.ctagd(0.1, 5, variant=variant), [jnp.ones(101), jnp.ones(103)]
+def test_the_update_neither_sorts_nor_concatenates_large_leaves(variant):
+    tx, params = co.ctagd(0.1, 5, variant=variant), [jnp.ones(20_001), jnp.ones(20_003)]
     text = jax.jit(tx.update).lower(params, tx.init(params), params).as_text()
     assert "stablehlo.sort" not in text
-    assert "204x" not in text
+    assert "40004x" not in text
 
 
 def test_runs_only_on_the_last_update_under_vmap(monkeypatch):

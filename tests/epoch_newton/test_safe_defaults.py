@@ -34,6 +34,6 @@ def test_frozen_weights_do_not_move(wrap):
         return jax.grad(use.loss)(params, jax.random.key(t))
 
     params, state, _ = run(wrap(use.base, 20), gradient, use.params, 105)
-    assert co.diagnostics(state)["newton_norm"] > 0
+    assert optax.tree.norm(optax.tree.sub(params, use.params)) > 1
     for weights in (params, co.eval_params(state, params)):
         assert_close(weights["layer0"], use.params["layer0"], 0)
