@@ -7,24 +7,24 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ctagd_optax.common import checks, norms, trees
-from ctagd_optax.common.branching import InOrder
+from ctagd_optax.common import checks, extra_arguments, norms, trees
+from ctagd_optax.common.drops import Drops
 from ctagd_optax.common.trees import Tree
 from ctagd_optax.variance_reduction import rules
 from ctagd_optax.variance_reduction.estimator import Estimator
 from ctagd_optax.variance_reduction.rules import AdaGradScale
-from ctagd_optax.variance_reduction.samples import Key, Samples, check_key
+from ctagd_optax.variance_reduction.samples import Key, SampleStream, check_key
 
 
-class NormalizedMomentumState(NamedTuple):
+class MomentumState(NamedTuple):
     """State of `normalized_momentum`."""
 
     gradients: jax.Array
-    dropped: jax.Array
+    drops: Drops
     estimate: Tree
 
     def diagnostics(self) -> dict[str, jax.Array]:
-        return {"gradients": self.gradients, "dropped": self.dropped}
+        return {"gradients": self.gradients, **self.drops.scalars()}
 
 
 def normalized_momentum(
@@ -45,11 +45,9 @@ def normalized_momentum(
     checks.rate("learning_rate", learning_rate)
     checks.rate("beta", beta, checks.fraction)
 
-    def init(params: Tree) -> NormalizedMomentumState:
+    def init(params: Tree) -> MomentumState:
         checks.real_leaves("params", params)
-        return NormalizedMomentumState(
-            trees.new_count(), trees.new_count(), trees.new_buffer(params)
-        )
+        return MomentumState(trees.new_count(), Drops.start(), trees.new_buffer(params))
 
     def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
         checks.update_arguments(updates, params, state.estimate)
@@ -61,25 +59,27 @@ def normalized_momentum(
 
 @jax.jit
 def _momentum_step(
-    state: NormalizedMomentumState, grads: Tree, params: Tree, rate: ArrayLike, beta: ArrayLike
-) -> tuple[Tree, NormalizedMomentumState]:
-    is_finite = norms.norm(grads).is_finite
-    beta = jnp.where(state.gradients == state.dropped, 1, beta)
-    estimate = InOrder().when(is_finite, lambda v: rules.momentum(v, grads, beta), state.estimate)
-    steps = rules.normalized_step(estimate, jnp.where(is_finite, rate, 0), norms.norm(estimate))
-    return trees.as_updates(steps, grads, params), NormalizedMomentumState(
-        optax.safe_increment(state.gradients), trees.count_if(~is_finite, state.dropped), estimate
-    )
+    state: MomentumState, grads: Tree, params: Tree, rate: ArrayLike, beta: ArrayLike
+) -> tuple[Tree, MomentumState]:
+    is_finite = norms.all_finite(grads)
+    beta = jnp.where(is_finite, jnp.where(state.gradients == state.drops.total, 1, beta), 0)
+    estimate = trees.blend(state.estimate, trees.zero_unless(is_finite, trees.widen(grads)), beta)
+    steps = rules.normalized_step(estimate, jnp.where(is_finite, rate, 0))
+    drops = state.drops.after(is_finite)
+    state = MomentumState(optax.safe_increment(state.gradients), drops, estimate)
+    return trees.as_updates(drops.or_nan(steps), grads, params), state
 
 
-class NormalizedStormState(NamedTuple):
+class StormState(NamedTuple):
     """State of `normalized_storm`."""
 
-    samples: Samples
+    samples: SampleStream
+    drops: Drops
     estimator: Estimator
+    same_sample: Any = None
 
     def diagnostics(self) -> dict[str, jax.Array]:
-        return self.samples.diagnostics()
+        return {"gradients": self.samples.gradients, **self.drops.scalars()}
 
 
 def normalized_storm(
@@ -107,19 +107,13 @@ def normalized_storm(
     checks.rate("beta", beta, checks.fraction)
     check_key(key)
 
-    def init(params: Tree) -> NormalizedStormState:
+    def init(params: Tree) -> StormState:
         checks.real_leaves("params", params)
-        return NormalizedStormState(Samples.start(key), Estimator.start(params))
+        return StormState(SampleStream.start(key), Drops.start(), Estimator.start(params))
 
-    def update(
-        updates: Tree,
-        state: Any,
-        params: Tree = None,
-        *,
-        same_sample: ArrayLike | None = None,
-        **_: Any,
-    ) -> tuple[Tree, Any]:
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         checks.update_arguments(updates, params, state.estimator.value)
+        same_sample = extra_arguments.flag(state, "same_sample", extra, default=None)
         if same_sample is None:
             raise ValueError(
                 "`normalized_storm` needs two gradients on the same sample. Use `batch_step` or "
@@ -134,36 +128,35 @@ def normalized_storm(
 
 @jax.jit
 def _storm_step(
-    state: NormalizedStormState,
+    state: StormState,
     grads: Tree,
     params: Tree,
     rate: ArrayLike,
     beta: ArrayLike,
     same_sample: ArrayLike,
-) -> tuple[Tree, NormalizedStormState]:
-    order, (samples, estimator) = InOrder(), state
-    is_finite = norms.norm(grads).is_finite
-    starts = samples.gradients == samples.dropped
-    opens = ~starts & ~samples.is_repeat
-    closes = samples.is_repeat & jnp.asarray(same_sample, bool)
-    estimator = estimator.mix(order, starts & is_finite, grads, 1)
-    estimator = estimator.close_pair(order, closes & is_finite, grads, beta)
-    estimator = estimator.hold(order, opens & is_finite, grads)
-    length = jnp.where(opens & order.finished, rate, 0)
-    steps = estimator.step(length)()
-    state = NormalizedStormState(samples.advance(is_finite, repeat=opens), estimator)
-    return trees.as_updates(steps, grads, params), state
+) -> tuple[Tree, StormState]:
+    is_finite = norms.all_finite(grads)
+    usable, is_repeat = trees.zero_unless(is_finite, trees.widen(grads)), state.samples.is_repeat
+    starts = state.samples.gradients == state.drops.total
+    opens = ~starts & ~is_repeat
+    closes = is_repeat & state.estimator.can_close(is_finite, same_sample)
+    beta = jnp.where(closes, beta, jnp.where(starts, 1, 0))
+    estimator = state.estimator.observe(usable, beta, closes).hold(usable, opens & is_finite)
+    steps = rules.normalized_step(estimator.value, jnp.where(opens, rate, 0))
+    drops = state.drops.after(is_finite)
+    state = state._replace(samples=state.samples.advance(opens), drops=drops, estimator=estimator)
+    return trees.as_updates(drops.or_nan(steps), grads, params), state
 
 
-class AdaGradNormState(NamedTuple):
+class AdaGradState(NamedTuple):
     """State of `adagrad_norm`."""
 
     gradients: jax.Array
-    dropped: jax.Array
+    drops: Drops
     scale: AdaGradScale
 
     def diagnostics(self) -> dict[str, jax.Array]:
-        return {"gradients": self.gradients, "dropped": self.dropped}
+        return {"gradients": self.gradients, **self.drops.scalars()}
 
 
 def adagrad_norm(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
@@ -180,9 +173,9 @@ def adagrad_norm(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransfo
     """
     checks.rate("learning_rate", learning_rate)
 
-    def init(params: Tree) -> AdaGradNormState:
+    def init(params: Tree) -> AdaGradState:
         checks.real_leaves("params", params)
-        return AdaGradNormState(trees.new_count(), trees.new_count(), AdaGradScale.start(params))
+        return AdaGradState(trees.new_count(), Drops.start(), AdaGradScale.start(params))
 
     def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
         checks.update_arguments(updates, params, updates)
@@ -193,12 +186,12 @@ def adagrad_norm(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransfo
 
 @jax.jit
 def _adagrad_step(
-    state: AdaGradNormState, grads: Tree, params: Tree, rate: ArrayLike
-) -> tuple[Tree, AdaGradNormState]:
+    state: AdaGradState, grads: Tree, params: Tree, rate: ArrayLike
+) -> tuple[Tree, AdaGradState]:
     grad_norm = norms.norm(grads)
     scale = state.scale.grow(grad_norm)
-    return trees.as_updates(scale.step(grads, grad_norm, rate), grads, params), AdaGradNormState(
-        optax.safe_increment(state.gradients),
-        trees.count_if(~grad_norm.is_finite, state.dropped),
-        scale,
-    )
+    usable = trees.zero_unless(grad_norm.is_finite, trees.widen(grads))
+    steps = rules.normalized_step(usable, scale.length(grad_norm, rate), grad_norm)
+    drops = state.drops.after(grad_norm.is_finite)
+    state = AdaGradState(optax.safe_increment(state.gradients), drops, scale)
+    return trees.as_updates(drops.or_nan(steps), grads, params), state

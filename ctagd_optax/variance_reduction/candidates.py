@@ -1,19 +1,17 @@
-"""Two one-point summaries of a path: a random iterate, and an average of the later ones."""
+"""Candidates for the answer: a random iterate of a path, and its validation (Lemma 2)."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
-from ctagd_optax.common import trees
-from ctagd_optax.common.branching import InOrder
-from ctagd_optax.common.trees import Tree
-from ctagd_optax.variance_reduction.constants import RECENCY
+from ctagd_optax.common import norms, trees
+from ctagd_optax.common.trees import Tree, like
 from ctagd_optax.variance_reduction.samples import Key, key_at, key_data
 
-_AVERAGED_POINTS = 4096
+_NEVER = float(jnp.finfo(jnp.float32).max)
 
 
 class Reservoir(NamedTuple):
@@ -30,27 +28,29 @@ class Reservoir(NamedTuple):
 
     @classmethod
     def start(cls, params: Tree, key: Key, stream: int) -> "Reservoir":
-        never = jnp.array(jnp.finfo(jnp.float32).max, jnp.float32)
+        never = jnp.array(_NEVER, jnp.float32)
         return cls(trees.new_buffer(params), trees.new_count(-1), never, key_data(key, stream))
 
-    def offer(
-        self,
-        order: InOrder,
-        flag: ArrayLike,
-        point: Callable[[], Tree],
-        log_weight: ArrayLike,
-        count: jax.Array,
-    ) -> "Reservoir":
-        """Offers the point of update `count`. The very first point stands in until one is kept."""
-        log_time = _log_exponential(key_at(self.key, count)) - jnp.asarray(log_weight, jnp.float32)
+    def draw(self, flag: ArrayLike, weight: ArrayLike, count: jax.Array) -> "Reservoir":
+        """Decides on the point of update `count`. The very first stands in until one is kept."""
+        log_weight = jnp.log(jnp.asarray(weight, jnp.float32))
+        log_time = _log_exponential(key_at(self.key, count)) - log_weight
         wins = flag & (log_time < self.log_time)
-        is_taken = wins | (count == 0)
-        return Reservoir(
-            point=order.when(is_taken, lambda _: point(), self.point),
-            kept_at=jnp.where(is_taken, count, self.kept_at),
+        return self._replace(
+            kept_at=jnp.where(wins | (count == 0), count, self.kept_at),
             log_time=jnp.where(wins, log_time, self.log_time),
-            key=self.key,
         )
+
+    def wants(self, count: jax.Array) -> jax.Array:
+        """Whether the draw fell on this update. That is rare, so copying the point is apart."""
+        return self.kept_at == count
+
+    def take(self, point: Tree, count: jax.Array) -> "Reservoir":
+        return self._replace(point=trees.where(self.wants(count), point, self.point))
+
+    def reopened(self, flag: jax.Array) -> "Reservoir":
+        """If `flag` is true, the next point offered is sure to be kept."""
+        return self._replace(log_time=jnp.where(flag, _NEVER, self.log_time))
 
 
 def _log_exponential(key: jax.Array) -> jax.Array:
@@ -60,22 +60,37 @@ def _log_exponential(key: jax.Array) -> jax.Array:
     return jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))
 
 
-def recency(t: jax.Array) -> jax.Array:
-    """The log of the weight that favours later iterates, for t ≥ 1."""
-    return RECENCY * jnp.log(t.astype(jnp.float32))
+class Validation(NamedTuple):
+    """One frozen candidate's fresh gradients. The caller keeps their mean, with `share` of each."""
 
+    taken: jax.Array
+    finite: jax.Array
+    root_mean_square: jax.Array
 
-def average_in(
-    order: InOrder, flag: ArrayLike, average: Tree, point: Callable[[], Tree], t: jax.Array
-) -> Tree:
-    """Adds iterate t ≥ 1 to an average with weights of about t**RECENCY.
+    @classmethod
+    def start(cls, params: Tree) -> "Validation":
+        return cls(trees.new_count(), trees.new_count(), jnp.zeros((), trees.wide_dtype(params)))
 
-    A long path is thinned out, since float32 would round a tiny share away. The stride is odd so
-    that it sees both sides of an oscillation.
-    """
-    dtype = trees.wide_dtype(average)
-    stride = 1 + t // (2 * _AVERAGED_POINTS) * 2
-    share = (RECENCY + 1) * stride.astype(dtype) / (t.astype(dtype) + RECENCY)
-    return order.when(
-        flag & (t % stride == 0), lambda old: trees.blend(old, point(), share), average
-    )
+    def share(self, flag: jax.Array) -> jax.Array:
+        return jnp.where(flag, 1 / like(self.finite + 1, self.root_mean_square), 0)
+
+    def after(self, flag: jax.Array, is_finite: jax.Array, size: ArrayLike = 0) -> "Validation":
+        counts = flag & is_finite
+        return Validation(
+            trees.count_if(flag, self.taken),
+            trees.count_if(counts, self.finite),
+            norms.mixed_rms(self.root_mean_square, jnp.where(counts, size, 0), self.share(counts)),
+        )
+
+    def cleared(self, flag: jax.Array) -> "Validation":
+        return trees.where(flag, optax.tree.zeros_like(self), self)
+
+    def score(self, mean: Tree) -> jax.Array:
+        """‖mean‖. A candidate with no finite gradient gets the largest float, and so loses."""
+        worst = jnp.finfo(self.root_mean_square.dtype).max
+        return jnp.where(self.finite > 0, norms.norm(mean).value, worst)
+
+    def standard_error(self, score: jax.Array) -> jax.Array:
+        size = self.root_mean_square
+        variance = jnp.where(size > score, 1 - (score / size) ** 2, 0)
+        return size * jnp.sqrt(variance / like(jnp.maximum(self.finite - 1, 1), size))

@@ -1,51 +1,39 @@
 """The gradient estimate v of a normalized path, with STORM's half-finished pair."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ctagd_optax.common import norms, trees
-from ctagd_optax.common.branching import InOrder
-from ctagd_optax.common.trees import Tree
-from ctagd_optax.variance_reduction import rules
+from ctagd_optax.common import trees
+from ctagd_optax.common.trees import Tree, like
 
 
 class Estimator(NamedTuple):
-    """Each method acts only if its flag is true, so that a stage pays only for its own work."""
+    """The gradients that it is given must be finite."""
 
     value: Tree
-    held: Tree  # The first gradient of a pair. It waits here so that a pair can be dropped whole.
-    is_holding: jax.Array
+    held: Tree  # The mean of the gradients set aside at one point: for a pair, a test or a score.
+    is_holding: jax.Array  # Whether the last gradient was set aside.
 
     @classmethod
     def start(cls, params: Tree) -> "Estimator":
         return cls(trees.new_buffer(params), trees.new_buffer(params), jnp.array(False))
 
-    def hold(self, order: InOrder, flag: jax.Array, grads: Tree) -> "Estimator":
-        """Keeps `grads` for the next update only."""
-        held = order.when(flag, lambda _: grads, self.held)
-        return self._replace(held=held, is_holding=flag)
+    def can_close(self, is_finite: jax.Array, same_sample: ArrayLike) -> jax.Array:
+        """A pair is dropped whole unless both its gradients are finite and share their sample."""
+        return self.is_holding & is_finite & jnp.asarray(same_sample, bool)
 
-    def gap(self, order: InOrder, flag: jax.Array, grads: Tree) -> jax.Array:
-        """The distance from the held gradient to `grads`, or 0."""
-        zero = jnp.zeros((), trees.wide_dtype(self.held))
-        return order.when(flag, lambda _: norms.distance(self.held, grads), zero)
+    def observe(self, grads: Tree, beta: ArrayLike, closes: jax.Array) -> "Estimator":
+        """v = (1 − β)·v + β·g; if g `closes` a pair, STORM's v = g + (1 − β)·(v − g_old)."""
 
-    def mix(self, order: InOrder, flag: jax.Array, grads: Tree, beta: ArrayLike) -> "Estimator":
-        value = order.when(flag, lambda old: rules.momentum(old, grads, beta), self.value)
-        return self._replace(value=value)
+        def estimate(value: jax.Array, held: jax.Array, grad: jax.Array) -> jax.Array:
+            grad = like(grad, value)
+            old = jnp.where(closes, held, grad)
+            return trees.saturate(trees.blend(value, old, beta) + (grad - old))
 
-    def close_pair(
-        self, order: InOrder, flag: jax.Array, grads: Tree, beta: ArrayLike
-    ) -> "Estimator":
-        value = order.when(
-            flag & self.is_holding, lambda old: rules.storm(old, self.held, grads, beta), self.value
-        )
-        return self._replace(value=value)
+        return self._replace(value=jax.tree.map(estimate, self.value, self.held, grads))
 
-    def step(self, length: ArrayLike) -> Callable[[], Tree]:
-        """−η·N(v), as a function, so that the norm is taken only where the step is."""
-        return lambda: rules.normalized_step(self.value, length, norms.norm(self.value))
+    def hold(self, grads: Tree, share: ArrayLike) -> "Estimator":
+        return Estimator(self.value, trees.blend(self.held, grads, share), jnp.asarray(share, bool))

@@ -1,13 +1,11 @@
 """Steering `params` to the point at which a method wants its next gradient."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ctagd_optax.common import norms, trees
-from ctagd_optax.common.branching import InOrder
+from ctagd_optax.common import norms, rounding, trees
 from ctagd_optax.common.trees import Tree, like
 
 
@@ -21,49 +19,25 @@ class Query(NamedTuple):
         dtype = trees.wide_dtype(params)
         return cls(trees.new_buffer(params), jnp.zeros((), dtype), jnp.zeros((), dtype))
 
-    def reached(self, params: Tree, asked: Tree = None) -> Tree:
-        """The current point. It is `params`, so that projections and edits count.
+    def arrive(self, params: Tree, was_asked: jax.Array) -> tuple["Query", Tree]:
+        """Returns the current point too, with 0 for any frozen entry that is not finite."""
 
-        But a 16-bit entry within rounding of the point asked for stands for that point: otherwise
-        small steps would never add up. A step that overwrites `point` passes it as `asked`.
-        """
+        def reached(param: jax.Array, asked: jax.Array) -> jax.Array:
+            return jnp.where(jnp.isfinite(param), rounding.reached(param, asked, self.hop), 0)
 
-        def unround(param: jax.Array, asked: jax.Array) -> jax.Array:
-            actual = like(param, asked)
-            if not _is_narrow(param):
-                return actual
-            rounding = float(jnp.finfo(param.dtype).eps) * (abs(asked) + like(self.hop, asked))
-            return jnp.where(abs(actual - asked) <= rounding, asked, actual)
+        here = jax.tree.map(reached, params, self.point)
+        drift = jnp.where(was_asked, norms.rough_distance(self.point, here), self.drift)
+        return self._replace(drift=drift), here
 
-        return jax.tree.map(unround, params, self.point if asked is None else asked)
-
-    def measure_drift(self, order: InOrder, flag: jax.Array, params: Tree) -> "Query":
-        drift = order.when(flag, lambda _: norms.logged_distance(self.point, params), self.drift)
-        return self._replace(drift=drift)
-
-    def move(
-        self, order: InOrder, flag: jax.Array, params: Tree, step: Callable[[], Tree]
-    ) -> "Query":
-        """Asks for the current point plus `step()`."""
-
-        def moved(asked: Tree) -> Tree:
-            return jax.tree.map(lambda x, s: x + like(s, x), self.reached(params, asked), step())
-
-        return self._replace(point=order.when(flag, moved, self.point))
-
-    def go_to(self, order: InOrder, flag: jax.Array, target: Callable[[], Tree]) -> "Query":
-        point = order.when(flag, lambda _: target(), self.point)
-        return self._replace(point=point)
-
-    def updates(self, grads: Tree, params: Tree) -> tuple[Tree, "Query"]:
-        """The updates that take `params` to the point asked for."""
-        steps = trees.minus(self.point, params)
-        hop = jnp.zeros_like(self.hop)
-        for step, param in zip(jax.tree.leaves(steps), jax.tree.leaves(params), strict=True):
-            if _is_narrow(param):
-                hop = jnp.maximum(hop, like(jnp.max(abs(step), initial=0), hop))
-        return trees.as_updates(steps, grads, params), self._replace(hop=hop)
+    def ask(self, point: Tree, grads: Tree, params: Tree) -> tuple[Tree, "Query"]:
+        """The updates that take `params` to `point`."""
+        steps = trees.minus(for_params(point, params), params)
+        pairs = zip(jax.tree.leaves(steps), jax.tree.leaves(params), strict=True)
+        narrow = [step for step, param in pairs if rounding.is_narrow(param)]
+        hop = like(norms.largest(jnp.nan_to_num, narrow), self.hop)
+        return trees.as_updates(steps, grads, params), Query(point, hop, self.drift)
 
 
-def _is_narrow(param: jax.Array) -> bool:
-    return param.dtype.itemsize < 4
+def for_params(point: Tree, params: Tree) -> Tree:
+    """`point`, with the entries that `Query.arrive` set to 0 as `params` has them."""
+    return jax.tree.map(lambda x, p: jnp.where(jnp.isfinite(p), x, like(p, x)), point, params)

@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from ctagd_optax.common import checks, norms, trees
-from ctagd_optax.common.branching import InOrder
+from ctagd_optax.common.branching import in_place
 from ctagd_optax.common.trees import Tree
 from ctagd_optax.variance_reduction.candidates import Reservoir
 from ctagd_optax.variance_reduction.samples import Key, check_key
@@ -20,8 +19,12 @@ class ReservoirState(NamedTuple):
     gradients: jax.Array
     kept: Reservoir
 
-    def answer(self) -> tuple[jax.Array, Tree]:
-        return self.gradients > 0, self.kept.point
+    @property
+    def buffer(self) -> Tree:
+        return self.kept.point
+
+    def answer(self, params: Tree) -> Tree:
+        return trees.where(self.gradients > 0, self.kept.point, params)
 
     def diagnostics(self) -> dict[str, jax.Array]:
         return {"gradients": self.gradients, "winner_age": self.gradients - self.kept.kept_at}
@@ -63,10 +66,9 @@ def reservoir(
 def _step(
     state: ReservoirState, updates: Tree, params: Tree, weight: ArrayLike
 ) -> tuple[Tree, ReservoirState]:
-    order = InOrder()
-    log_weight = jnp.log(jnp.asarray(weight, jnp.float32))
-    is_finite = norms.norm(params).is_finite
-    kept = state.kept.offer(order, is_finite, lambda: params, log_weight, state.gradients)
-    # Waiting for the copy lets XLA overwrite `params` in place.
-    updates = jax.tree.map(lambda leaf: jnp.where(order.finished, leaf, 0), updates)
-    return updates, ReservoirState(optax.safe_increment(state.gradients), kept)
+    count = state.gradients
+    kept = state.kept.draw(norms.all_finite(params), weight, count)
+    kept = in_place(kept.wants(count), lambda old: old.take(params, count), kept)
+    # Always true, but waiting for the copy lets XLA overwrite `params` in place.
+    updates = trees.zero_unless(kept.kept_at <= count, updates)
+    return updates, ReservoirState(optax.safe_increment(count), kept)

@@ -36,33 +36,18 @@ def key_at(data: jax.Array, index: ArrayLike) -> jax.Array:
     return jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), index)
 
 
-class Samples(NamedTuple):
+class SampleStream(NamedTuple):
     """Which sample the next gradient should use, and how many gradients came before."""
 
     key: jax.Array
     number: jax.Array
     is_repeat: jax.Array
     gradients: jax.Array
-    dropped: jax.Array
 
     @classmethod
-    def start(cls, key: Key) -> "Samples":
-        return cls(
-            key=key_data(key, stream=0),
-            number=trees.new_count(),
-            is_repeat=jnp.array(False),
-            gradients=trees.new_count(),
-            dropped=trees.new_count(),
-        )
+    def start(cls, key: Key) -> "SampleStream":
+        return cls(key_data(key, stream=0), trees.new_count(), jnp.array(False), trees.new_count())
 
-    def advance(self, is_finite: jax.Array, repeat: jax.Array) -> "Samples":
-        return Samples(
-            key=self.key,
-            number=trees.count_if(~repeat, self.number),
-            is_repeat=repeat,
-            gradients=optax.safe_increment(self.gradients),
-            dropped=trees.count_if(~is_finite, self.dropped),
-        )
-
-    def diagnostics(self) -> dict[str, jax.Array]:
-        return {"gradients": self.gradients, "dropped": self.dropped}
+    def advance(self, repeat: jax.Array) -> "SampleStream":
+        number = trees.count_if(~repeat, self.number)
+        return SampleStream(self.key, number, repeat, optax.safe_increment(self.gradients))

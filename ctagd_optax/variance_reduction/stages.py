@@ -1,10 +1,10 @@
 """What the next gradient is for."""
 
 import enum
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 
 class Stage(enum.IntEnum):
@@ -17,7 +17,7 @@ class Stage(enum.IntEnum):
     STORM_START = 4  # Starts STORM's estimate.
     STORM_OPEN = 5  # The first gradient of a pair, at the old point.
     STORM_CLOSE = 6  # The second, at the new point, on the same sample.
-    ADAGRAD = 7
+    ADAGRAD = 7  # A step scaled by the gradients so far: the main path of the default variants.
     VALIDATE = 8
     DONE = 9
 
@@ -26,19 +26,20 @@ def is_in(stage: jax.Array, *stages: Stage) -> jax.Array:
     return jnp.any(jnp.stack([stage == int(other) for other in stages]), axis=0)
 
 
-def first_match(
-    *cases: tuple[jax.Array, Stage | ArrayLike], otherwise: Stage | ArrayLike
-) -> jax.Array:
-    """The stage of the first case whose flag is true."""
-    result = jnp.asarray(otherwise, jnp.int32)
-    for flag, stage in reversed(cases):
-        result = jnp.where(flag, jnp.asarray(stage, jnp.int32), result)
-    return result
+def first_match(*cases: tuple[jax.Array, Stage], otherwise: Stage) -> jax.Array:
+    flags, stages = zip(*cases, strict=True)
+    return jnp.select(flags, [jnp.int32(stage) for stage in stages], jnp.int32(otherwise))
 
 
-def stage_diagnostics(stage: jax.Array) -> dict[str, jax.Array]:
+def progress(state: Any) -> dict[str, jax.Array]:
+    """The diagnostics that every full method has."""
     return {
-        "stage": stage,
-        "done": is_in(stage, Stage.DONE),
-        "is_training_point": ~is_in(stage, Stage.VALIDATE, Stage.DONE),
+        "gradients": state.samples.gradients,
+        "stage": state.stage,
+        "done": is_in(state.stage, Stage.DONE),
+        "is_training_point": ~is_in(state.stage, Stage.VALIDATE, Stage.DONE),
+        "step_length": state.step_length,
+        "query_drift": state.query.drift,
+        **{f"validation_norm_{i}": state.norms[..., i] for i in range(2)},
+        **state.drops.scalars(),
     }

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import ctagd_optax as co
-from ctagd_optax.variance_reduction.budget_plan import phase_lengths
+from ctagd_optax.variance_reduction.algorithm_1 import phase_lengths
 from tests.driving import assert_close, run
 from tests.reference import variance_reduction as reference
 

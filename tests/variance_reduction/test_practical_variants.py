@@ -91,14 +91,24 @@ def test_a_loop_that_stops_early_gets_better_than_its_last_iterate():
     assert answer.mean() < last.mean() / 2
 
 
+@pytest.mark.parametrize("tx", [co.adaptive_vr(3000, 0), co.anytime_vr(0)], ids=METHODS)
+def test_storm_is_kept_while_its_corrections_are_exact(tx):
+    def share(noise):
+        def gradient(x, _, state):
+            return x + noise * jax.random.normal(co.sample_key(state), x.shape)
+
+        stages = run(tx, gradient, jnp.ones(10), 3000, lambda s, _: s.stage).seen
+        return jnp.isin(stages, jnp.array([co.Stage.STORM_OPEN, co.Stage.STORM_CLOSE])).mean()
+
+    assert jax.vmap(share)(jnp.array([1, 0.3, 0.1, 0.01])).min() > 0.2
+
+
 @pytest.mark.parametrize("shared", [True, False])
-def test_anytime_vr_renews_its_answer_every_quarter(shared):
+def test_anytime_vr_keeps_its_answer_current(shared):
     seen = diagnostics_of(co.anytime_vr(0), Oracle("average-smooth"), 20_000, shared)
-    renewals = 2 + np.flatnonzero(np.diff(seen["answer"], axis=0).any(axis=1))
-    renewals = np.append(renewals[renewals >= 40], 20_000)
-    assert renewals[0] <= 50
-    assert (np.diff(renewals) <= renewals[:-1] / 4).all()
-    assert np.mean(~seen["is_training_point"]) < 0.1
+    renewals = np.flatnonzero(np.diff(seen["answer"], axis=0).any(axis=1))
+    assert (np.diff(renewals) <= 10 + renewals[:-1] / 50).all()
+    assert np.mean(~seen["is_training_point"]) < 0.05
 
 
 def test_a_reservoir_wins_when_the_average_is_bad():
@@ -111,9 +121,8 @@ def test_a_reservoir_wins_when_the_average_is_bad():
         return 3 * (radius - 1) * x / radius + spin * jnp.array([-x[1], x[0]]) + noise
 
     params, state, _ = run(co.adaptive_vr(2000, 0), gradient, jnp.array([1.0, 0.0]), 2000)
-    assert co.diagnostics(state)["winner"] in (1, 2)
-    off_the_ring = [abs(jnp.linalg.norm(x) - 1) for x in (params, state.average)]
-    assert off_the_ring[0] < off_the_ring[1] / 2
+    assert co.diagnostics(state)["winner"] == 1
+    assert abs(jnp.linalg.norm(params) - 1) < 0.1
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -129,8 +138,10 @@ def test_the_scale_of_the_loss_hardly_matters(method, scale):
     assert other == pytest.approx(plain, rel=0.3)
 
 
-@pytest.mark.parametrize("variant", ["paper", "practical"])
-@pytest.mark.parametrize(("method", "copies"), [("adaptive_vr", 6), ("anytime_vr", 12)])
+@pytest.mark.parametrize(
+    ("method", "variant", "copies"),
+    [(METHODS[0], "paper", 6), (METHODS[1], "paper", 12), *((m, "practical", 8) for m in METHODS)],
+)
 def test_copies_of_the_params(method, copies, variant):
     state = runs.ours(method, variant)(100, 0).init(jnp.ones(1000))
     assert optax.tree.size(state) // 1000 == copies

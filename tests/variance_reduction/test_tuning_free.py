@@ -1,0 +1,125 @@
+"""The default variants need no setting but the budget."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import ctagd_optax as co
+from benchmarks.tuning_free import contest, problems
+from tests.driving import assert_close, run
+
+FACTORIES = {"adaptive_vr": functools.partial(co.adaptive_vr, 1000), "anytime_vr": co.anytime_vr}
+both = pytest.mark.parametrize("make", FACTORIES.values(), ids=FACTORIES)
+
+
+def noise(t, shape):
+    return jax.random.normal(jax.random.key(t), shape)
+
+
+def answer(tx, gradient, start, steps=1000):
+    params, state, _ = run(tx, gradient, start, steps)
+    return co.eval_params(state, params)
+
+
+@both
+def test_finds_the_scale_of_the_weights_and_of_each_coordinate(make):
+    def relative_error(scale):
+        def gradient(x, t, _):
+            return jnp.logspace(-3, 3, 6) * (x / scale - 1 + 0.1 * noise(t, x.shape))
+
+        return abs(answer(make(0), gradient, jnp.zeros(6)) / scale - 1).max()
+
+    assert jax.vmap(relative_error)(jnp.logspace(-4, 4, 5)).max() < 0.05
+
+
+@pytest.mark.parametrize("method", contest.OURS)
+@pytest.mark.parametrize(
+    ("problem", "limit"),
+    [("poisson", -1.5), ("gaussian", -0.7), ("breast_cancer", 0.2), ("embedding", 0.1)],
+)
+def test_trains_problems_that_unit_steps_ruin(method, problem, limit):
+    tx = contest.OURS[method](0)
+    assert contest.train(getattr(problems, problem)(), tx, 0, contest.BUDGET)[0] < limit
+
+
+@both
+def test_recovers_from_one_huge_gradient(make):
+    def error(at):
+        def gradient(x, t, _):
+            return jnp.where(t == at, -1e12, x - 1 + 0.1 * noise(t, x.shape))
+
+        return abs(answer(make(0), gradient, jnp.zeros(5)) - 1).max()
+
+    assert jax.vmap(error)(jnp.array([0, 1, 2, 3, 10, 100, 700])).max() < 0.05
+
+
+@both
+def test_backs_out_of_a_region_with_no_gradient(make):
+    def gradient(x, t, _):
+        return jnp.where((x > 1.05).any(), jnp.nan, x - 1 + 0.1 * noise(t, x.shape))
+
+    assert abs(answer(make(0), gradient, jnp.full(3, -20.0)) - 1).max() < 0.1
+
+
+@both
+def test_a_start_at_the_minimum_is_not_lost(make):
+    found = answer(make(0), lambda x, t, _: x + noise(t, x.shape), jnp.zeros(100))
+    assert jnp.mean(found**2) < 0.005  # The mean of all the samples would have 0.001.
+
+
+@both
+def test_the_answer_follows_a_late_shift(make):
+    def gradient(x, t, _):
+        return x - jnp.where(t < 800, 1, -1) + 0.1 * noise(t, x.shape)
+
+    assert abs(answer(make(0), gradient, jnp.zeros(5)) + 1).max() < 0.1
+
+
+@both
+def test_weight_decay_is_decoupled_and_masked(make):
+    """An L2 term of this size would be lost beside so steep a loss."""
+    tx = make(0, weight_decay=0.3, mask={"decayed": True, "spared": False})
+
+    def gradient(params, t, _):
+        return jax.tree.map(lambda x: 1e6 * (x - 1 + noise(t, x.shape)), params)
+
+    found = answer(tx, gradient, {"decayed": jnp.zeros(50), "spared": jnp.zeros(50)})
+    assert found["spared"].mean() == pytest.approx(1, abs=0.03)
+    assert found["decayed"].mean() == pytest.approx(1 / 1.3, abs=0.05)
+
+
+def test_the_papers_variant_refuses_weight_decay():
+    with pytest.raises(ValueError, match="0 in the paper's variant"):
+        co.anytime_vr(0, weight_decay=0.1, variant="paper")
+
+
+@pytest.mark.parametrize("injected", [False, True])
+def test_step_scale_may_be_a_schedule_from_and_to_zero(injected):
+    make = optax.inject_hyperparams(co.anytime_vr) if injected else co.anytime_vr
+    tx = make(0, step_scale=lambda t: jnp.clip(jnp.minimum(t / 9, 27.0 - t), 0, 1))
+
+    def watch(state, params):
+        return params, co.diagnostics(state)["step_length"]
+
+    path, lengths = run(
+        tx, lambda x, t, _: x + 0.1 * noise(t, x.shape), jnp.zeros(3), 28, watch
+    ).seen
+    moves = np.linalg.norm(np.diff(path[:-1], axis=0), axis=1)
+    assert not path[0].any()
+    assert lengths[-1] == 0
+    assert_close(lengths[1:-1] / moves, np.ones(26), 1e-3)
+
+
+@both
+def test_a_constraint_that_is_not_convex_holds_for_the_answer(make):
+    sphere = optax.stateless(lambda u, x: (x + u) / jnp.linalg.norm(x + u) - x)
+
+    def gradient(x, t, _):
+        return noise(t, x.shape) - jnp.arange(4)
+
+    seen = run(optax.chain(make(0), sphere), gradient, jnp.full(4, 0.5), 400, co.eval_params).seen
+    assert_close(np.linalg.norm(seen, axis=1), np.ones(400), 1e-3)
