@@ -34,14 +34,14 @@ def float64():
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--core", action="store_true", help="of the conformance cases, only two methods"
+        "--core", action="store_true", help="of the conformance cases, one method of each family"
     )
 
 
 def pytest_collection_modifyitems(config, items):
     def is_core(item):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        return parameters.get("name", "ctagd") in ("ctagd", "anytime_vr")
+        return parameters.get("name", "ctagd") in ("ctagd", "anytime_vr", "eigentune")
 
     if config.getoption("--core"):
         items[:] = filter(is_core, items)

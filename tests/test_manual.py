@@ -44,7 +44,11 @@ def test_the_api_page_lists_every_public_name():
         "rates",
         "variants",
         "reliability",
-        "peers",
+        "accuracy",
+        "steps_to_loss.report",
+        "pretraining.report",
+        "fine_tuning.report",
+        "tuning_free.report",
     ],
 )
 def test_the_tables_come_from_the_committed_results(module):

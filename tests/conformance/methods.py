@@ -37,10 +37,13 @@ _wrapper = functools.partial(method, base=optax.sgd(0.03, 0.5), steps_per_epoch=
 _scaled = functools.partial(method, tunable="step_scale", key=1, step_scale=0.8)
 
 METHODS = {
+    "eigentune": method(co.eigentune, "learning_rate", learning_rate=0.01, weight_decay=0.0),
+    "scale_by_eigentune": method(co.scale_by_eigentune, "b1", b1=0.5, turn_every=2),
+    "averaged": method(co.averaged, "pull", base=optax.sgd(0.5, 0.1), pull=0.6),
     "ctagd": _ctagd(momentum=0.5, weight_decay=0.01),
     "ctagd-paper": _ctagd(variant="paper", newton_rate=0.05, eps=1e-3),
     "curvature_tuned": _wrapper(co.curvature_tuned, "min_curvature", min_curvature=0.5),
-    "centroid_newton": _wrapper(  # At this rate noise soon dominates, so that it moves and leaps.
+    "centroid_newton": _wrapper(  # Noise soon dominates at this rate, so it takes Newton steps.
         co.centroid_newton, "newton_rate", base=optax.sgd(0.5, 0.1)
     ),
     "adaptive_vr": _scaled(co.adaptive_vr, budget=40),
@@ -54,7 +57,9 @@ METHODS = {
 }
 
 # These pass a user's base, or the updates themselves, a bad gradient unchanged.
-PASS_ON_BAD_GRADIENTS = ("curvature_tuned", "centroid_newton", "reservoir")
+PASS_ON_BAD_GRADIENTS = ("averaged", "curvature_tuned", "centroid_newton", "reservoir")
+# These work on whole matrices, and are differentiable.
+IN_A_BASIS = ("eigentune", "scale_by_eigentune")
 
 every_method = pytest.mark.parametrize("name", METHODS)
 
@@ -67,6 +72,8 @@ def optimizer(name, **changes):
 def trainable(name, tx):
     if name == "reservoir":
         return optax.chain(optax.sgd(0.05), tx)
+    if name == "scale_by_eigentune":
+        return optax.chain(optax.identity(), tx, optax.scale(-0.01))
     if name == "normalized_storm":  # Most loops here cannot make the promise themselves.
         update = functools.partial(tx.update, same_sample=True)
         return optax.GradientTransformationExtraArgs(tx.init, update)

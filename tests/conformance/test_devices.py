@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import ctagd_optax as co
 from tests.conformance.methods import (
+    IN_A_BASIS,
     METHODS,
     every_method,
     gradient,
@@ -110,13 +111,17 @@ def test_fully_sharded(name, axis_type):
         answer = jax.jit(co.eval_params)(after, params)
 
     assert_close((params, answer), expected, 2e-3)
-    assert not re.search(r"all-gather|all-to-all", step.as_text())
-    reduced = re.findall(r"\[([\d,]+)\]", "".join(re.findall(r"= (.*) all-reduce", step.as_text())))
-    assert all(math.prod(map(int, shape.split(","))) < 8 for shape in reduced)
     for first, last in zip(jax.tree.leaves(state), jax.tree.leaves(after), strict=True):
         assert last.sharding.is_equivalent_to(first.sharding, first.ndim)
         if last.shape == params["w"].shape:
             assert last.sharding.is_equivalent_to(params["w"].sharding, 2)
+        if last.ndim == 3:  # A stack of factors.
+            assert last.addressable_data(0).size == last.size // 8
+    if name not in IN_A_BASIS:  # A product of matrices must cross their shards.
+        text = step.as_text()
+        assert not re.search(r"all-gather|all-to-all", text)
+        reduced = re.findall(r"\[([\d,]+)\]", "".join(re.findall(r"= (.*) all-reduce", text)))
+        assert all(math.prod(map(int, shape.split(","))) < 8 for shape in reduced)
 
 
 def test_two_hosts_match_one_process(tmp_path):

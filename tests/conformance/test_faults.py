@@ -1,5 +1,6 @@
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +8,7 @@ import optax
 import pytest
 
 import ctagd_optax as co
+from ctagd_optax.common.drops import PATIENCE
 from tests.conformance.methods import (
     METHODS,
     PASS_ON_BAD_GRADIENTS,
@@ -18,7 +20,7 @@ from tests.conformance.methods import (
     plain_outcome,
     start,
 )
-from tests.driving import assert_close, assert_finite, run
+from tests.driving import assert_close, run
 
 INT32_MAX = 2**31 - 1
 BAD_ARGUMENTS = {
@@ -33,7 +35,16 @@ BAD_ARGUMENTS = {
     "momentum": [-0.1, 1.5],
     "beta": [-0.1, 2],
     "eps": [-1],
-    "step_scale": [0, np.inf, lambda t: 1],
+    "step_scale": [0, -1.0, np.inf],
+    "b1": [-0.1, 1],
+    "b2": [1.0, np.nan],
+    "b3": [2],
+    "slow_weight": [-1],
+    "curvature_power": [-1, 2],
+    "turn_every": [0, 1.5],
+    "stacked_axes": [-1, 0.5],
+    "pull": [1, -0.1],
+    "weight_power": [-1, 9],
     "trust_radius": [0],
     "weight": [-1],
     "variant": ["fast"],
@@ -63,7 +74,7 @@ def test_bad_trees_are_named_at_trace_time(name):
         tx.update({"w": params["w"]}, state, params)
     with pytest.raises(ValueError, match="shape"):
         tx.update(params | {"b": jnp.ones((2, 8))}, state, params)
-    with pytest.raises(ValueError, match="split_real_and_imaginary"):
+    with pytest.raises(ValueError, match=r"split_real_and_imaginary.*conjugate"):
         tx.init(jnp.ones(2, jnp.complex64))
     with pytest.raises(ValueError, match="masked"):
         tx.init(jnp.ones(2, jnp.int32))
@@ -125,7 +136,7 @@ def test_one_bad_gradient_at_any_step_spoils_nothing(name, bad):
     for t in range(STEPS - 12 if "adaptive" in name else STEPS):
         spoiled = np.where(np.arange(STEPS) == t, np.float32(bad), ones)
         (_, answer), state, path = scaled_run(name)({"b": spoiled, "s": ones, "w": ones})
-        assert_finite((answer, state, path))
+        chex.assert_tree_all_finite((answer, state, path))
         if name != "reservoir":
             assert co.diagnostics(state)["dropped"] == 1
         if not name.endswith(("_vr-paper", "reservoir")):  # Those answer with a random iterate.
@@ -136,16 +147,45 @@ def test_one_bad_gradient_at_any_step_spoils_nothing(name, bad):
 @pytest.mark.parametrize("factor", [0.0, np.nan, 1e-35])
 def test_no_usable_gradient(name, factor):
     result, state, _ = scaled_run(name)(np.full(STEPS, factor, np.float32))
-    assert_finite((result, state))
+    chex.assert_tree_all_finite((result, state))
     if name != "ctagd" and factor != 1e-35:  # Its weight decay moves them.
         assert_close(result, (start(), start()), 1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in PASS_ON_BAD_GRADIENTS])
+def test_a_run_whose_gradients_stay_bad_fails_visibly(name):
+    def grad_fn(params, t, _):
+        return optax.tree.scale(jnp.where(t < 9, 1, jnp.nan), gradient(params, t))
+
+    def is_finite(state, params):
+        return [jnp.isfinite(x["w"]).all() for x in (params, co.eval_params(state, params))]
+
+    tx = optimizer(name, **{"budget": 500} if "adaptive" in name else {})
+    for finite in run(tx, grad_fn, start(), 9 + PATIENCE + 3, is_finite).seen:
+        assert finite[: 9 + PATIENCE].all()
+        assert not finite[-1]
+
+
+@every_method
+def test_frozen_entries_are_left_alone_whatever_they_hold(name):
+    def grad_fn(params, t, _):
+        return gradient({"w": params["w"]}, t) | {"frozen": jnp.zeros(4)}
+
+    tx = optimizer(name, **{"weight_decay": 0.0} if name == "ctagd" else {})
+    train = jax.jit(lambda frozen: outcome(tx, grad_fn, {"w": start()["w"], "frozen": frozen}))
+    odd = jnp.array([-jnp.inf, jnp.nan, 1e30, 0.0])
+    if name in ("reservoir", "eigentune"):  # One skips such a point; in the other 0·∞ is the decay.
+        odd = jnp.nan_to_num(odd)
+    for found, expected in zip(train(odd), train(jnp.ones(4)), strict=True):
+        np.testing.assert_array_equal(found["frozen"], odd)
+        assert_close(found["w"], expected["w"], 1e-6)
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if "ctagd" not in name])
 def test_gradients_near_the_float32_limit(name):
     """Plain SGD steps of that size would overflow the params themselves."""
     result, state, _ = scaled_run(name)(np.full(STEPS, 1e37, np.float32))
-    assert_finite((result, state))
+    chex.assert_tree_all_finite((result, state))
     assert co.diagnostics(state).get("dropped", 0) == 0
     if name != "curvature_tuned":  # The rest do not depend on the gradients' scale.
         assert_close(result, scaled_run(name)(np.full(STEPS, 1e12, np.float32))[0], 1e-3)
@@ -182,7 +222,7 @@ def test_counters_stop_at_the_int32_limit(name):
     counters = [x for x in jax.tree.leaves(state) if x.dtype == jnp.int32]
     assert max(counters) == INT32_MAX
     assert min(counters) >= -1
-    assert_finite((params, state))
+    chex.assert_tree_all_finite((params, state))
 
 
 @pytest.mark.parametrize("variant", ["paper", "practical"])
@@ -191,9 +231,8 @@ def test_the_largest_budget_ends_on_time(variant):
     params, state, _ = run(tx, lambda p, *_: p, jnp.ones(2), 4)
     n, b = 536_540_766, 660_291
     end = 4 * n - 1 + 2 * b if variant == "paper" else INT32_MAX
-    state = with_counters(state, end - 3, {"gradients"})._replace(
-        stage=jnp.int32(co.Stage.VALIDATE)
-    )
+    state = with_counters(state, end - 3, {"gradients"})
+    state = with_counters(state, end - 6, {"path_end"})._replace(stage=jnp.int32(co.Stage.VALIDATE))
     done = run(tx, lambda p, *_: p, params, 5, lambda s, _: co.diagnostics(s)["done"], state).seen
     assert done.tolist() == [False, False, True, True, True]
 

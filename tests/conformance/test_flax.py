@@ -151,3 +151,17 @@ def test_refit_statistics_keeps_frozen_ones_and_needs_a_batch():
     assert co.refit_statistics(lambda old, _: old, jnp.float32(7), [0, 1]) == 7
     with pytest.raises(ValueError, match="at least one batch"):
         co.refit_statistics(lambda old, _: old, jnp.float32(7), [])
+
+
+def test_refit_statistics_in_bfloat16():
+    batches = (3 + jax.random.normal(jax.random.key(0), (8, 32, 1))).astype(jnp.bfloat16)
+    layer = nn.BatchNorm(False, param_dtype=jnp.bfloat16, force_float32_reductions=False)
+    variables = layer.init(jax.random.key(0), batches[0])
+
+    def forward(statistics, x):
+        changed = layer.apply(variables | {"batch_stats": statistics}, x, mutable="batch_stats")[1]
+        return changed["batch_stats"]
+
+    mean = co.refit_statistics(forward, variables["batch_stats"], batches)["mean"]
+    assert mean.dtype == jnp.bfloat16
+    assert_close(mean, np.float32(batches).mean((0, 1)), 1e-2)

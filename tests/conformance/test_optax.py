@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from tests.conformance.methods import (
     start,
     trainable,
 )
-from tests.driving import assert_close, assert_finite, run
+from tests.driving import assert_close, run
 
 
 def test_the_suite_covers_every_public_transformation():
@@ -55,8 +56,7 @@ def test_chain_with_clipping_and_decay_before_and_a_projection_after(name):
 
     params, state = jax.lax.scan(by_hand, (start(), tx.init(start())), jnp.arange(STEPS))[0]
     assert_close(chained, (params, co.eval_params(state, params)), 1e-4)
-    feasible = chained[0] if name == "centroid_newton" else chained  # Its next jump is unprojected.
-    assert min(leaf.min() for leaf in jax.tree.leaves(feasible)) >= 0.25 - 1e-6
+    assert min(leaf.min() for leaf in jax.tree.leaves(chained)) >= 0.25 - 1e-6
 
 
 @every_method
@@ -72,7 +72,7 @@ def test_partition_with_several_of_ours_an_empty_group_and_adam(name):
     assert_close((params["ours"], answer["ours"]), plain_outcome(name), 1e-4)
     assert_close(answer["adam"], params["adam"], 0)
     assert {key.split("/")[0] for key in co.diagnostics(state)} == {"ours", "empty", "other"}
-    assert_finite(state)
+    chex.assert_tree_all_finite(state)
 
 
 @every_method
@@ -105,19 +105,20 @@ def test_multi_steps_outside(name):
     assert_close(outcome(tx, micro_batch, steps=2 * STEPS), plain_outcome(name), 2e-3)
 
 
-@pytest.mark.parametrize("wrap", [co.curvature_tuned, co.centroid_newton])
-def test_multi_steps_as_the_base(wrap):
-    def every_other(t):
-        return 0.05 * (t % 2)
+@pytest.mark.parametrize("wrap", [co.curvature_tuned, co.centroid_newton, co.averaged])
+@pytest.mark.parametrize("k", [2, 3])
+def test_multi_steps_as_the_base_keeps_the_gain(wrap, k):
+    """CT-AGD must speed up a rate that is too low, and the averages must quiet one too high."""
+    rate, noise = (0.002, 0) if wrap is co.curvature_tuned else (0.5, 1)
 
-    def frozen_gradient(params, t, _):
-        return gradient(params, t // 2)
+    def grad_fn(x, t, _):
+        return 0.5 * x + noise * jax.random.normal(jax.random.key(t), x.shape)
 
-    accumulated, skipping = (
-        outcome(wrap(base, 6), frozen_gradient)
-        for base in (optax.MultiSteps(optax.sgd(0.05), 2), optax.sgd(every_other))
-    )
-    assert_close(accumulated, skipping, 1e-4)
+    def error(tx):
+        return jnp.sum(outcome(tx, grad_fn, jnp.ones(50), 600 * k)[1] ** 2)
+
+    base = optax.MultiSteps(optax.sgd(rate), k)
+    assert error(wrap(base) if wrap is co.averaged else wrap(base, 20 * k)) < 0.75 * error(base)
 
 
 @every_method
@@ -128,7 +129,7 @@ def test_inject_hyperparams(name):
     tx = trainable(name, optax.inject_hyperparams(method.factory, static_args=static)(**wrong))
     right = jnp.float32(method.arguments[method.tunable])
     state = tx.init(start())
-    (state[1] if name == "reservoir" else state).hyperparams[method.tunable] = right
+    (state if hasattr(state, "hyperparams") else state[1]).hyperparams[method.tunable] = right
     assert_close(outcome(tx, state=state), plain_outcome(name), 1e-4)
 
 
