@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 SAVE_PLOTS ?= --inplace
 
-.PHONY: demo test lint docs notebooks benchmarks install
+.PHONY: demo test lint docs notebooks benchmarks device install
 
 demo: $(VENV)/.benchmarks
 	$(VENV)/bin/python -m benchmarks.demo
@@ -21,15 +21,19 @@ docs: $(VENV)/.docs
 notebooks: $(VENV)/.docs
 	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute $(SAVE_PLOTS) notebooks/*.ipynb
 
-benchmarks: $(VENV)/.benchmarks
-	set -e; for name in step_cost convergence curvature rates variants reliability peers; do \
+device: $(VENV)/.test
+	$(VENV)/bin/python -m benchmarks.device
+
+benchmarks: $(VENV)/.fine-tuning
+	set -e; for name in steps_to_loss pretraining fine_tuning step_cost convergence accuracy \
+		curvature tuning_free rates variants reliability; do \
 		$(VENV)/bin/python -m benchmarks.$$name; \
 	done
 
 install: $(VENV)/.test $(VENV)/.lint $(VENV)/.docs
 
 # Each stamp stands for one installed extra.
-$(addprefix $(VENV)/.,benchmarks test lint docs): $(VENV)/.%: pyproject.toml | $(VENV)
+$(addprefix $(VENV)/.,benchmarks fine-tuning test lint docs): $(VENV)/.%: pyproject.toml | $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -e ".[$*]"
 	touch $@
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.oracles import Oracle
-from ctagd_optax.variance_reduction.budget_plan import phase_lengths
+from ctagd_optax.variance_reduction.algorithm_1 import phase_lengths
 
 
 def theorem_1(oracle: Oracle, budget: int) -> float:

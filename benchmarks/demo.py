@@ -20,13 +20,14 @@ BATCH = 32
 
 def optimizers(steps_per_epoch: int, epochs: int) -> dict[str, optax.GradientTransformation]:
     """Nothing is tuned: these are the rates that people try first."""
-    sgd, adam = optax.sgd(0.01, momentum=0.9), optax.adam(1e-3)
+    adamw = optax.adamw(1e-3)
     return {
-        "SGD": sgd,
-        "ctagd": co.ctagd(0.01, steps_per_epoch, momentum=0.9),
-        "centroid_newton(SGD)": co.centroid_newton(sgd, steps_per_epoch),
-        "Adam": adam,
-        "curvature_tuned(Adam)": co.curvature_tuned(adam, steps_per_epoch),
+        "AdamW": adamw,
+        "Muon": optax.contrib.muon(1e-3, consistent_rms=0.2),
+        "eigentune": co.eigentune(1e-3),
+        "averaged(eigentune)": co.averaged(co.eigentune(1e-3)),
+        "curvature_tuned(AdamW)": co.curvature_tuned(adamw, steps_per_epoch),
+        "centroid_newton(AdamW)": co.centroid_newton(adamw, steps_per_epoch),
         "adaptive_vr": co.adaptive_vr(steps_per_epoch * epochs, key=0),
         "anytime_vr": co.anytime_vr(key=0),
     }
@@ -59,7 +60,7 @@ def train(
 def plot(histories: dict[str, np.ndarray], path: Path) -> None:
     figure, (loss, accuracy) = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
     for name, history in histories.items():
-        epochs, style = np.arange(len(history)) + 1, "--" if name in ("SGD", "Adam") else "-"
+        epochs, style = np.arange(len(history)) + 1, "--" if name in ("AdamW", "Muon") else "-"
         loss.semilogy(epochs, history[:, 0], style, label=name)
         accuracy.plot(epochs, history[:, 1], style)
     loss.set(xlabel="epoch", ylabel="training loss")

@@ -16,8 +16,8 @@ from benchmarks.oracles import KINDS, Oracle
 from benchmarks.runs import METHODS
 
 # The gradients that Algorithm 2 has used at a report, so that each point is equally fresh.
-BUDGETS = tuple(5 * 2**k - 3 for k in range(6, 15, 2))
-KEYS = 128
+BUDGETS = tuple(5 * 2**k - 3 for k in range(6, 13, 2))
+KEYS = 32
 # From the far start, the shortest runs of Algorithm 1 cannot reach the minimum.
 OFFSETS = {"near": 0.3, "far": 1.0}
 VARIANTS = ("paper", "practical")
@@ -93,6 +93,7 @@ def tables(rows: list[dict[str, Any]]) -> str:
         [
             "Method",
             "Oracle",
+            "σ",
             "Table 1",
             "Paper variant",
             "Practical variant",
@@ -102,6 +103,7 @@ def tables(rows: list[dict[str, Any]]) -> str:
             [
                 f"`{paper['method']}`",
                 paper["oracle"] + (", far start" if paper["start"] == "far" else ""),
+                "0" if paper["oracle"] == "noiseless" else f"{paper['noise']:g}",
                 f"{paper['table_slope']:.2f}",
                 slope(paper),
                 slope(practical),
@@ -128,15 +130,16 @@ def plot(rows: list[dict[str, Any]]) -> None:
 
 if __name__ == "__main__":
     cases: list[Any] = [
-        *product(["near"], METHODS, KINDS),
-        ("far", "adaptive_vr", "standard-smooth"),
+        *product(["near"], METHODS, KINDS, [1.0]),
+        ("far", "adaptive_vr", "standard-smooth", 1.0),
+        *product(["near"], METHODS, KINDS[1:], [0.1, 0.01]),
     ]
     rows = [
-        measure(Oracle(kind, offset=OFFSETS[start]), method, variant, BUDGETS, KEYS)
-        | {"start": start}
-        for start, method, kind in tqdm(cases)
+        measure(Oracle(kind, noise, offset=OFFSETS[start]), method, variant, BUDGETS, KEYS)
+        | {"start": start, "noise": noise}
+        for start, method, kind, noise in tqdm(cases)
         for variant in VARIANTS
     ]
     reporting.save("rates", rows)
     reporting.publish("rates", tables(rows))
-    plot([row for row in rows if row["start"] == "near"])
+    plot([row for row in rows if (row["start"], row["noise"]) == ("near", 1)])

@@ -15,6 +15,7 @@ from tabulate import tabulate
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PLOTS = ROOT / "docs" / "plots"
+RUNS = ROOT / ".runs"  # Finished runs. Delete a benchmark's after changing what it measures.
 
 
 def machine() -> str:

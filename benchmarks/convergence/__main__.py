@@ -9,35 +9,32 @@ from tqdm import tqdm
 
 from benchmarks import reporting
 from benchmarks.convergence import defaults, report, tuning, workloads
-from benchmarks.convergence.methods import METHODS
-from benchmarks.convergence.training import Trainer, seconds_per_step
+from benchmarks.convergence.methods import METHODS, trainer
+from benchmarks.records import Records
 
 QUICK_METHODS = ("AdamW, constant", "AdamW, cosine", "AdamW, centroid Newton")
 
 
 def measure(
     workload: workloads.Workload,
-    record: Callable[[str], Path],
+    record: Callable[[str], Records],
     methods: Sequence[str],
     sweeps: Sequence[str],
     on_run: Callable[[], Any],
 ) -> dict[str, Any]:
-    trainers = {method: Trainer(workload, METHODS[method]) for method in methods}
+    trainers = {method: trainer(workload, METHODS[method]) for method in methods}
     results, swept = {}, {}
-    for method, trainer in trainers.items():
+    for method in methods:
         first_rate = workload.first_rates[METHODS[method].base]
-        results[method] = tuning.complete(record(method), trainer, first_rate, on_run)
+        results[method] = tuning.complete(record(method), trainers[method], first_rate, on_run)
     for method in sweeps:
         rate = results[f"{METHODS[method].base}, constant"]["rate"]
-        path = record(f"{method}, defaults")
-        swept[method] = defaults.complete(path, trainers[method], method, rate, on_run)
-    timed = {m: (trainers[m], results[m]["rate"]) for m in report.TIMED if m in methods}
+        swept[method] = defaults.complete(record(method), trainers[method], method, rate, on_run)
     return {
         "epochs": workload.epochs,
         "steps_per_epoch": workload.steps_per_epoch,
         "methods": results,
         "defaults": swept,
-        "seconds_per_step": seconds_per_step(timed),
     }
 
 
@@ -47,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--runs",
         type=Path,
-        default=reporting.ROOT / ".runs",
+        default=reporting.RUNS,
         help="the folder of finished runs; delete it after changing a method or a workload",
     )
     options = parser.parse_args(arguments)
@@ -66,8 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name, make in chosen.items():
             progress.set_description(name)
 
-            def record(label: str, name: str = name) -> Path:
-                return folder / f"{name}, {label}.json"
+            def record(label: str, name: str = name) -> Records:
+                return Records(folder / f"{name}, {label}.json")
 
             rows[name] = measure(make(), record, methods, sweeps, progress.update)
 

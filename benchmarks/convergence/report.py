@@ -14,90 +14,63 @@ from benchmarks.convergence.training import CHECKS_PER_EPOCH
 
 Row = Mapping[str, Any]
 Rows = Mapping[str, Row]
-USUAL = "AdamW, cosine"
 PLOTTED = (
     "AdamW, constant",
-    USUAL,
+    "AdamW, cosine",
+    "AdamW, ema",
     "AdamW, schedule-free",
     "Muon, cosine",
     "AdamW, centroid Newton",
     "Muon, centroid Newton",
 )
-TIMED = (*PLOTTED[1:], "AdamW, cosine, centroid Newton", "Muon, cosine, centroid Newton")
 
 
 def best_so_far(row: Row, method: str) -> np.ndarray:
-    """At each check, the mean over the seeds of the best test loss yet."""
-    curves = np.array(row["methods"][method]["test"], float)
-    return np.fmin.accumulate(curves, axis=1).mean(axis=0)
-
-
-def epochs_to(row: Row, method: str, baseline: str) -> float | None:
-    """The epochs that `method` needs to match the best of `baseline`, if it ever does."""
-    (checks,) = np.nonzero(best_so_far(row, method) <= best_so_far(row, baseline)[-1])
-    return (checks[0] + 1) / CHECKS_PER_EPOCH if len(checks) else None
+    """Per seed and check, the best test loss yet."""
+    return np.fmin.accumulate(np.array(row["methods"][method]["test"], float), axis=1)
 
 
 class Gain(NamedTuple):
-    factor: float  # For a miss, an upper bound: as if the whole horizon had been enough.
-    is_miss: bool
+    factor: float  # With a miss, an upper bound: as if the whole horizon had been enough.
+    missed: float  # The share of the seeds.
 
     def __str__(self) -> str:
-        return "miss" if self.is_miss else f"{self.factor:.2f}×"
+        return "miss" if self.missed == 1 else "under " * (self.missed > 0) + f"{self.factor:.2f}×"
+
+
+def paired_gain(ours: np.ndarray, theirs: np.ndarray) -> Gain:
+    """Seed by seed, the checks that the baseline takes to its best, over ours to match that."""
+    target = theirs[:, -1:]
+    reached = ours <= target
+    needed = np.where(reached.any(1), reached.argmax(1) + 1, ours.shape[1])
+    factors = ((theirs <= target).argmax(1) + 1) / needed
+    return Gain(statistics.geometric_mean(factors), float(1 - reached.any(1).mean()))
 
 
 def gain(row: Row, method: str, baseline: str) -> Gain:
-    ours, theirs = epochs_to(row, method, baseline), epochs_to(row, baseline, baseline)
-    return Gain((theirs or row["epochs"]) / (ours or row["epochs"]), ours is None)
+    return paired_gain(best_so_far(row, method), best_so_far(row, baseline))
 
 
 def _gain_cells(gains: list[Gain]) -> list[str]:
-    mean = f"{statistics.geometric_mean(g.factor for g in gains):.2f}×"
-    misses = sum(g.is_miss for g in gains)
-    return [*map(str, gains), "miss" if misses == len(gains) else "under " * (misses > 0) + mean]
+    mean = statistics.geometric_mean(g.factor for g in gains)
+    return [*map(str, gains), str(Gain(mean, statistics.mean(g.missed for g in gains)))]
 
 
 def _present(rows: Rows, methods: Iterable[str]) -> list[str]:
     return [m for m in methods if all(m in row["methods"] for row in rows.values())]
 
 
-def _same_base(rows: Rows, schedule: str) -> str:
+def _same_base(rows: Rows) -> str:
     def cells(method: str) -> list[str]:
-        baseline = f"{METHODS[method].base}, {schedule}"
+        baseline = f"{METHODS[method].base}, constant"
         return [method, *_gain_cells([gain(row, method, baseline) for row in rows.values()])]
 
-    methods = [m for m in _present(rows, METHODS) if m not in BASELINES or "free" in m]
+    is_plain = (", constant", ", cosine")
+    methods = [m for m in _present(rows, METHODS) if not m.endswith(is_plain)]
     return reporting.table(
-        [f"Fewer epochs than its base, {schedule}", *rows, "Geometric mean"], map(cells, methods)
+        ["Fewer epochs than its base at a constant rate", *rows, "Geometric mean"],
+        map(cells, methods),
     )
-
-
-def _best_optax(row: Row) -> str:
-    return min((m for m in BASELINES if m in row["methods"]), key=lambda m: best_so_far(row, m)[-1])
-
-
-def _against_the_best(rows: Rows) -> str:
-    body = [["The best Optax optimizer is", *map(_best_optax, rows.values()), ""]]
-    for method in _present(rows, (m for m in TIMED if m not in BASELINES)):
-        gains = [gain(row, method, _best_optax(row)) for row in rows.values()]
-        body.append([method, *_gain_cells(gains)])
-    return reporting.table(["Fewer epochs than the best of Optax", *rows, "Geometric mean"], body)
-
-
-def _cost(rows: Rows) -> str:
-    def cell(row: Row, method: str) -> str:
-        epochs = epochs_to(row, method, USUAL)
-        if epochs is None:
-            return "miss"
-        steps = epochs * row["steps_per_epoch"]
-        return f"{epochs:g} / {steps:,.0f} / {steps * row['seconds_per_step'][method]:.1f}"
-
-    def cells(method: str) -> list[str]:
-        mean = _gain_cells([gain(row, method, USUAL) for row in rows.values()])[-1]
-        return [method, *(cell(row, method) for row in rows.values()), mean]
-
-    title = f"Epochs / gradients / seconds to match {USUAL}"
-    return reporting.table([title, *rows, "Fewer epochs"], map(cells, _present(rows, TIMED)))
 
 
 def _losses(rows: Rows) -> str:
@@ -128,8 +101,7 @@ def _defaults(rows: Rows) -> str:
 
 
 def tables(rows: Rows) -> str:
-    parts = [_same_base(rows, "constant"), _same_base(rows, "cosine"), _cost(rows)]
-    parts += [_against_the_best(rows), _losses(rows)]
+    parts = [_same_base(rows), _losses(rows)]
     if all(row["defaults"] for row in rows.values()):
         parts.append(_defaults(rows))
     return "\n\n".join(parts)
@@ -140,7 +112,7 @@ def plot(rows: Rows, path: Path) -> None:
         1, len(rows), figsize=(3.3 * len(rows), 4), layout="constrained", squeeze=False
     )
     for panel, (workload, row) in zip(panels[0], rows.items(), strict=True):
-        curves = {method: best_so_far(row, method) for method in _present(rows, PLOTTED)}
+        curves = {method: best_so_far(row, method).mean(0) for method in _present(rows, PLOTTED)}
         epochs = np.arange(1, row["epochs"] * CHECKS_PER_EPOCH + 1) / CHECKS_PER_EPOCH
         for method, curve in curves.items():
             panel.plot(epochs, curve, "--" if method in BASELINES else "-", label=method)

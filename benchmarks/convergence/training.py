@@ -3,19 +3,19 @@
 import functools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from benchmarks.convergence.methods import Clock, Method
+import ctagd_optax as co
 from benchmarks.convergence.workloads import Workload
 from benchmarks.data import Split
 
 Curve = list[float | None]
-Settings = dict[str, Any]  # The `rate`, and any numbers for the wrapper.
+Settings = dict[str, Any]  # The keywords of `optimizer`, all numbers.
 
 CHECKS_PER_EPOCH = 4
 STATISTICS_ROWS = 2048
@@ -24,35 +24,36 @@ STATISTICS_ROWS = 2048
 class Trainer:
     """Compiles once for all settings and seeds."""
 
-    def __init__(self, workload: Workload, method: Method) -> None:
+    def __init__(
+        self, workload: Workload, optimizer: Callable[..., optax.GradientTransformation]
+    ) -> None:
         self.workload = workload
-        clock = Clock(workload.steps_per_epoch, workload.epochs * workload.steps_per_epoch)
         self.train = jax.device_put(workload.splits.train)
 
         @jax.jit
         def start(seed: int, settings: Settings) -> tuple[Any, Any]:
             params = workload.start(seed)
-            return params, method.optimizer(clock, **settings).init(params)
+            return params, optimizer(**settings).init(params)
 
         @functools.partial(jax.jit, donate_argnums=0)
         def step(carry: Any, settings: Settings, train: Split, rows: jax.Array) -> tuple[Any, Any]:
             params, state = carry
             grads = jax.grad(workload.loss)(params, Split(*(x[rows] for x in train)))
-            updates, state = method.optimizer(clock, **settings).update(grads, state, params)
+            updates, state = optimizer(**settings).update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
         @jax.jit
         def answer(carry: Any, train: Split) -> Any:
-            weights = method.answer(carry[1], carry[0])
+            weights = co.eval_params(carry[1], carry[0])
             return workload.variables(weights, train.inputs[:STATISTICS_ROWS])
 
         self.start, self.step, self.answer = start, step, answer
         self.held_out_loss = jax.jit(workload.held_out_loss)
 
-    def batches(self, seed: int) -> np.ndarray:
+    def batches(self, seed: int, steps: int) -> np.ndarray:
         """The rows of each step, shuffled anew for every pass over the data."""
         workload, rng = self.workload, np.random.default_rng(seed)
-        steps, size = workload.epochs * workload.steps_per_epoch, len(self.train.labels)
+        size = len(self.train.labels)
         per_pass = size // workload.batch_size * workload.batch_size
         passes = math.ceil(steps * workload.batch_size / per_pass)
         rows = np.concatenate([rng.permutation(size)[:per_pass] for _ in range(passes)])
@@ -62,14 +63,14 @@ class Trainer:
         losses = [self.held_out_loss(variables, chunk) for chunk in chunks]
         return float(np.average(losses, weights=[len(chunk.labels) for chunk in chunks]))
 
-    def losses(self, settings: Settings, seed: int, held_out: Split) -> Curve:
-        """The held-out loss at each check, and None from where the run diverged."""
-        settings = jax.device_put(settings)
+    def losses(
+        self, settings: Settings, seed: int, held_out: Split, checks: Sequence[int] = ()
+    ) -> Curve:
+        """The held-out loss after each count of steps in `checks`; None once the run diverged."""
+        settings, checks = jax.device_put(settings), checks or epoch_checks(self.workload)
         carry, chunks = self.start(seed, settings), _chunks(held_out)
-        curve: Curve = [None] * (self.workload.epochs * CHECKS_PER_EPOCH)
-        epochs = np.split(self.batches(seed), self.workload.epochs)
-        stretches = (part for epoch in epochs for part in np.array_split(epoch, CHECKS_PER_EPOCH))
-        for check, stretch in enumerate(stretches):
+        curve: Curve = [None] * len(checks)
+        for check, stretch in enumerate(np.split(self.batches(seed, checks[-1]), checks[:-1])):
             for rows in stretch:
                 carry = self.step(carry, settings, self.train, rows)
             loss = self.score(self.answer(carry, self.train), chunks)
@@ -79,14 +80,21 @@ class Trainer:
         return curve
 
 
+def epoch_checks(workload: Workload) -> list[int]:
+    epoch = [
+        len(part) for part in np.array_split(range(workload.steps_per_epoch), CHECKS_PER_EPOCH)
+    ]
+    return np.cumsum(epoch * workload.epochs).tolist()
+
+
 def seconds_per_step(
-    runs: Mapping[str, tuple[Trainer, float]], rounds: int = 3
+    runs: Mapping[str, tuple[Trainer, Settings]], rounds: int = 3
 ) -> dict[str, float]:
     """Without compiling and evaluation. The methods take turns, so that they share the noise."""
 
-    def one_epoch(trainer: Trainer, rate: float) -> float:
-        settings = jax.device_put({"rate": rate})
-        batches = trainer.batches(0)[: trainer.workload.steps_per_epoch]
+    def one_epoch(trainer: Trainer, settings: Settings) -> float:
+        settings = jax.device_put(settings)
+        batches = trainer.batches(0, trainer.workload.steps_per_epoch)
         carry = jax.block_until_ready(trainer.start(0, settings))
         started = time.perf_counter()
         for rows in batches:

@@ -32,13 +32,15 @@ class Workload:
     steps_per_epoch: int
     first_rates: Mapping[str, float]  # Where the search starts, for "SGD", "AdamW" and "Muon".
     epochs: int = 8
+    error: Callable[[Any, Any], jax.Array] = optax.softmax_cross_entropy_with_integer_labels
+    held_out_error: Callable[[Any, Any], jax.Array] | None = None  # If it is not `error`.
 
     def start(self, seed: int) -> Any:
         return self.model.init(jax.random.key(seed), self.splits.train.inputs[:1])["params"]
 
     def loss(self, params: Any, batch: Split) -> jax.Array:
         logits, _ = self.model.apply({"params": params}, batch.inputs, mutable="batch_stats")
-        return _cross_entropy(logits, batch.labels)
+        return self.error(logits, batch.labels).mean()
 
     def variables(self, params: Any, training_inputs: np.ndarray) -> Any:
         """Adds any BatchNorm statistics, refitted, since averaged weights come with none."""
@@ -47,11 +49,8 @@ class Workload:
 
     def held_out_loss(self, variables: Any, batch: Split) -> jax.Array:
         mode: dict[str, Any] = {"train": False} if "batch_stats" in variables else {}
-        return _cross_entropy(self.model.apply(variables, batch.inputs, **mode), batch.labels)
-
-
-def _cross_entropy(logits: Any, labels: np.ndarray) -> jax.Array:
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        error = self.held_out_error or self.error
+        return error(self.model.apply(variables, batch.inputs, **mode), batch.labels).mean()
 
 
 def _with_validation(train: Split, test: Split) -> Splits:
@@ -81,7 +80,23 @@ def logistic(images: tuple[Split, Split]) -> Workload:
     return on_images(model, (train, test), SGD=1e-2, AdamW=3e-3, Muon=1e-2)
 
 
-def transformer(text: str, steps_per_epoch: int = 250, layers: int = 2) -> Workload:
+def autoencoder(images: tuple[Split, Split]) -> Workload:
+    """Reconstructs the images at half their resolution. The loss is an image's squared error."""
+
+    def halved(pixels: np.ndarray) -> Split:
+        side = round(pixels.shape[1] ** 0.5) // 2
+        small = pixels.reshape(-1, side, 2, side, 2).mean((2, 4)).reshape(len(pixels), -1)
+        return Split(small, small)
+
+    def error(logits: jax.Array, pixels: jax.Array) -> jax.Array:
+        return optax.squared_error(nn.sigmoid(logits), pixels).sum(-1)
+
+    train, test = (halved(split.inputs) for split in images)
+    workload = on_images(models.Autoencoder(), (train, test), SGD=0.03, AdamW=5e-3, Muon=1e-2)
+    return dataclasses.replace(workload, error=error)
+
+
+def transformer(text: str, steps_per_epoch: int = 250, **size: Any) -> Workload:
     """Predicts characters. The text is too long to repeat, so an epoch is a number of batches."""
     alphabet, tokens = np.unique(list(text), return_inverse=True)
     rows = tokens[: len(tokens) // (CONTEXT + 1) * (CONTEXT + 1)].reshape(-1, CONTEXT + 1)
@@ -91,7 +106,7 @@ def transformer(text: str, steps_per_epoch: int = 250, layers: int = 2) -> Workl
     splits = Splits(*(Split(part[:, :-1], part[:, 1:]) for part in parts))
     first_rates = {"SGD": 0.2, "AdamW": 1e-2, "Muon": 1e-2}
     return Workload(
-        models.Transformer(len(alphabet), layers), splits, 16, steps_per_epoch, first_rates
+        models.Transformer(len(alphabet), **size), splits, 16, steps_per_epoch, first_rates
     )
 
 
@@ -105,5 +120,7 @@ FULL: dict[str, Callable[[], Workload]] = {
 # On data that needs no download: digits, and Python's own help text.
 QUICK: dict[str, Callable[[], Workload]] = {
     "CNN": lambda: cnn(data.digits()),
-    "transformer": lambda: transformer("".join(pydoc_data.topics.topics.values())[:60_000], 8, 1),
+    "transformer": lambda: transformer(
+        "".join(pydoc_data.topics.topics.values())[:60_000], 8, layers=1
+    ),
 }

@@ -1,4 +1,4 @@
-"""Runs the step benchmark on the default backend, then prints its tables and draws its plot."""
+"""Runs the step benchmark on the default backend, then prints its tables."""
 
 import argparse
 
@@ -27,7 +27,6 @@ def main() -> None:
         jax.clear_caches()
     reporting.save("step_cost", rows)
     reporting.publish("step_cost", report.tables(rows))
-    report.plot(rows, reporting.PLOTS / "step_cost.png")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def gradients(shapes: list[tuple[int, int]], dtype: Any = jnp.float32) -> list[Tree]:
+def gradients(shapes: list[tuple[int, ...]], dtype: Any = jnp.float32) -> list[Tree]:
     """Three random trees that sum to 0, so that every method sees noise."""
     rng = np.random.default_rng(0)
     a, b = ([rng.standard_normal(shape, np.float32) for shape in shapes] for _ in range(2))
@@ -81,10 +81,6 @@ def jitted(tx: Optimizer, grads: list[Tree], step: Any = None) -> Epoch:
     return python_loop(_with_state(tx), step, grads)
 
 
-def without_jit(tx: Optimizer, grads: list[Tree]) -> Epoch:
-    return python_loop(_with_state(tx), functools.partial(plain_step, tx), grads)
-
-
 def train_state(tx: Optimizer, grads: list[Tree]) -> Epoch:
     return python_loop(
         lambda params: TrainState.create(apply_fn=None, params=params, tx=tx),
@@ -127,27 +123,11 @@ def _noisy_gradient(params: Tree, key: jax.Array) -> Tree:
     return jax.tree.map(lambda leaf: leaf + noise, params)
 
 
-def scanned(
-    tx: Optimizer, grads: list[Tree], gradient: Any = _noisy_gradient, steps: int = STEPS
-) -> Epoch:
-    def step(carry: Any, t: jax.Array) -> tuple[Any, None]:
-        key = co.sample_key(carry[1]) if _has_samples(carry[1]) else jax.random.key(t)
-        return plain_step(tx, carry, gradient(carry[0], key)), None
-
-    @jax.jit
-    def run(params: Tree) -> Any:
-        (params, state), _ = jax.lax.scan(step, _with_state(tx)(params), jnp.arange(steps))
-        return params, state, co.eval_params(state, params)
-
-    return lambda: np.array([timed(run, grads[0])[0] / steps])
-
-
-def minimized(
-    tx: Optimizer, grads: list[Tree], gradient: Any = _noisy_gradient, steps: int = STEPS
-) -> Epoch:
-    # `minimize` keeps only a few compiled loops, fewer than take turns here.
-    run = jax.jit(lambda params: co.minimize(gradient, params, tx, steps))
-    return lambda: np.array([timed(run, grads[0])[0] / steps])
+def minimized(tx: Optimizer, grads: list[Tree]) -> Epoch:
+    """A whole call, which traces its functions anew, of ten epochs."""
+    arguments = _noisy_gradient, grads[0], tx, 10 * STEPS
+    run = functools.partial(co.minimize, *arguments, records=10, progress=False)
+    return lambda: np.array([timed(run)[0] / (10 * STEPS)])
 
 
 def batch_stepped(tx: Optimizer, grads: list[Tree]) -> Epoch:
@@ -169,23 +149,12 @@ def batch_stepped(tx: Optimizer, grads: list[Tree]) -> Epoch:
     return epoch
 
 
-def accessors(tx: Optimizer, grads: list[Tree]) -> Epoch:
-    """One call of `eval_params` and `diagnostics`. For Adam it is one update, as the unit."""
-    params, state = _with_state(tx)(grads[0])
-    if not co.diagnostics(state):
-        return jitted(tx, grads)
-    read = jax.jit(lambda s, p: (co.eval_params(s, p), co.diagnostics(s)))
-    return lambda: np.array([timed(read, state, params)[0] for _ in range(10)])
-
-
 INTERFACES = {
-    "`scan`": scanned,
-    "`minimize`": minimized,
-    "`batch_step`": batch_stepped,
+    "a jitted step": jitted,
     "`TrainState`": train_state,
     "`nnx.Optimizer`": nnx_optimizer,
+    "`minimize`": minimized,
+    "`batch_step`": batch_stepped,
     f"`vmap` over {LANES} runs": vmapped,
     "sharded": sharded,
-    "without `jit`": without_jit,
-    "`eval_params` and `diagnostics`": accessors,
 }

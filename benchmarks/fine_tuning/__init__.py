@@ -1,0 +1,1 @@
+"""Fine-tuning a pretrained text encoder, in full and with LoRA."""

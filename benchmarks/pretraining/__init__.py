@@ -1,0 +1,1 @@
+"""Steps and seconds to a loss, for a GPT of any size and a small ResNet."""

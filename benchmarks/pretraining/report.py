@@ -1,0 +1,67 @@
+"""The tables and the plot, from saved results: `rows[workload][method]`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from benchmarks import reporting
+from benchmarks.pretraining.contest import MAIN
+from benchmarks.steps_to_loss.methods import EIGENTUNE
+from benchmarks.steps_to_loss.report import Gain, gain
+
+Row = Mapping[str, Mapping[str, Any]]
+
+
+def _fewer_steps(row: Row, name: str, baseline: str) -> Gain:
+    losses = np.nan_to_num(np.array(row[name]["losses"], float), nan=np.inf)
+    return gain(row[name]["steps"], losses, row[baseline]["losses"][-1], row[baseline]["steps"][-1])
+
+
+def _fewer_seconds(row: Row, name: str, baseline: str) -> Gain:
+    steps = _fewer_steps(row, name, baseline)
+    return steps._replace(factor=steps.factor * row[baseline]["seconds"] / row[name]["seconds"])
+
+
+def _whole(title: str, row: Row) -> str:
+    def cells(name: str) -> list[str]:
+        result, steps = row[name], _fewer_steps(row, name, "AdamW")
+        needed = row["AdamW"]["steps"][-1] / steps.factor
+        bound = {"over ": "under ", "under ": "over "}.get(steps.bound, "")
+        return [
+            name,
+            f"{result['losses'][-1]:.3f} ({result['rate']:g})",
+            f"{bound}{needed:.0f}",
+            f"{bound}{needed * result['seconds']:.1f}",
+            f"{result['compile']:.1f}",
+            f"{result['bytes'] / 2**20:.1f}",
+        ]
+
+    columns = ["Final loss (rate)", "Steps to AdamW's", "Seconds", "Compiling, s", "Peak MiB"]
+    return reporting.table([title, *columns], map(cells, row))
+
+
+def tables(rows: Mapping[str, Row]) -> str:
+    def cells(title: str) -> list[str]:
+        measures = _fewer_steps, _fewer_seconds
+        return [title, *(str(f(rows[title], EIGENTUNE, x)) for x in MAIN[:2] for f in measures)]
+
+    columns = [f"Fewer {what} than {name}" for name in MAIN[:2] for what in ("steps", "seconds")]
+    whole = [_whole(title, row) for title, row in rows.items() if len(row) > len(MAIN)]
+    return "\n\n".join([*whole, reporting.table([EIGENTUNE, *columns], map(cells, rows))])
+
+
+def plot(rows: Mapping[str, Row], path: Path) -> None:
+    whole = {title: row for title, row in rows.items() if len(row) > len(MAIN)}
+    figure, panels = plt.subplots(
+        1, len(whole), figsize=(10, 4), layout="constrained", squeeze=False
+    )
+    for panel, (title, row) in zip(panels[0], whole.items(), strict=True):
+        for name, result in row.items():
+            panel.semilogx(*zip(*result["rates"], strict=True), "o-", label=name)
+        panel.set(title=title, xlabel="rate", ylabel="final validation loss")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(path, dpi=100)
+    plt.close(figure)

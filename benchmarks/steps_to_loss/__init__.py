@@ -1,0 +1,1 @@
+"""Steps to the same test loss, for eigentune and for tuned AdamW, Muon and SOAP."""
