@@ -6,11 +6,13 @@ validation:
   omitted_files: warn
 nav:
   - Choosing a method: index.md
+  - Eigentune and averaging: eigentune.md
   - The epoch methods: epoch-methods.md
   - Variance reduction: variance-reduction.md
   - Guarantees: guarantees.md
   - Recipes: recipes.md
   - Benchmarks:
+      - Eigentune: benchmark-eigentune.md
       - Fewer epochs: benchmark-epochs.md
       - Cost of an update: benchmark-cost.md
       - Variance reduction: benchmark-variance-reduction.md
