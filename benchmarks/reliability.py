@@ -13,7 +13,7 @@ import ctagd_optax as co
 from benchmarks import data, reporting, runs
 from benchmarks.classifiers import Classifier, classifier
 
-KEYS = 40
+KEYS = 20
 CHECKS = 50
 
 

@@ -31,7 +31,7 @@ def tables(rows: list[dict[str, Any]]) -> str:
 
 if __name__ == "__main__":
     problems: dict[str, tuple[runs.Problem, int]] = {kind: (Oracle(kind), 64) for kind in KINDS}
-    problems["Fashion-MNIST logistic"] = classifier(data.fashion_mnist(), hidden=(), batch=32), 8
+    problems["Fashion-MNIST logistic"] = classifier(data.fashion_mnist(), hidden=(), batch=32), 4
     rows = []
     cases = product(problems, ("shared", "fresh"), runs.METHODS)
     for name, samples, method in tqdm(

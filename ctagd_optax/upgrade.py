@@ -256,8 +256,8 @@ def _centroid(old: Any, _: CentroidState) -> CentroidState:
         size = 4 * norms.norm(fit.gradient).value
         sizes = old.clock.step_in_epoch, size, size
     sizes = GradientSizes(*sizes)
-    share = confidence(fit, sizes)
-    newton = fit.newton_step(fit.centroid, share * old.newton_rate, old.trust_radius)
+    share, _ = confidence(fit, sizes)
+    newton = fit.newton_step(share * old.newton_rate, old.trust_radius)
     average = Average.start(fit.centroid)
     average = average._replace(
         previous=jax.tree.map(jnp.add, fit.centroid, newton),

@@ -27,9 +27,9 @@ def test_follows_the_transcription_with_a_base_that_decays_its_own_iterate(pull,
     tx = co.averaged(
         optax.chain(optax.add_decayed_weights(0.2), optax.sgd(0.4)), pull=pull, weight_power=power
     )
-    seen = run(tx, noisy, jnp.ones(30), 60, lambda s, p: (p, co.eval_params(s, p))).seen
+    seen = run(tx, noisy, jnp.ones(30), 600, lambda s, p: (p, co.eval_params(s, p))).seen
     expected = reference.averaged(
-        noisy, np.ones(30), lambda g, z: -0.4 * (g + 0.2 * z), 60, pull, power
+        noisy, np.ones(30), lambda g, z: -0.4 * (g + 0.2 * z), 600, pull, power
     )
     assert_close(seen, tuple(map(np.array, zip(*expected, strict=True))), 1e-9)
 
@@ -126,3 +126,18 @@ def test_an_update_at_which_the_base_stands_still_is_not_averaged_in(wrap):
 def test_a_method_that_averages_for_itself_is_left_alone():
     pair = co.averaged(co.anytime_vr(0)), co.anytime_vr(0)
     assert_close(*(answers(tx, noisy, jnp.ones(3), 60) for tx in pair), 0)
+
+
+@both
+@pytest.mark.parametrize("momentum", [0.9, 0.97])
+def test_a_base_with_momentum_stays_stable(wrap, momentum):
+    hessian = jnp.geomspace(0.01, 10, 30)
+
+    def loss(make, share_of_stable_rate):
+        tx = make(optax.sgd(share_of_stable_rate * (1 + momentum) / 5, momentum))
+        answer = answers(tx, lambda x, t, _: 0.1 * noisy(10 * hessian * x, t), jnp.ones(30), 1000)
+        return hessian @ answer[-1] ** 2
+
+    shares = jnp.array([0.01, 0.1, 0.5, 0.9])
+    ours, alone = (jax.vmap(loss, (None, 0))(make, shares) for make in (wrap, lambda base: base))
+    assert (ours < 1.3 * alone).all()

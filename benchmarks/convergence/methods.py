@@ -140,7 +140,6 @@ OURS = {
     **{f"{b}, practical CT-AGD": Method(b, wrap=co.curvature_tuned) for b in ("SGD", "AdamW")},
     **{f"{b}, centroid Newton": Method(b, wrap=co.centroid_newton) for b in BASES},
     "AdamW, no momentum, centroid Newton": NoMomentum("AdamW"),
-    "AdamW, cosine, centroid Newton": Method("AdamW", cosine, co.centroid_newton),
 }
 ABLATIONS = {
     "SGD, sawtooth": Method("SGD", sawtooth),

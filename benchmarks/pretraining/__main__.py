@@ -21,8 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sizes = {
         "GPT": size,
         "GPT, half the width": size._replace(width=size.width // 2),
-        "GPT, twice the batch": size._replace(batch=2 * size.batch),
-        "GPT, twice the horizon": size._replace(horizon=2 * size.horizon),
+        "GPT, half the batch": size._replace(batch=size.batch // 2),
+        "GPT, half the horizon": size._replace(horizon=size.horizon // 2),
     }
     cases = {
         title: (functools.partial(workloads.gpt, each, options.text), each.horizon, each.rate)

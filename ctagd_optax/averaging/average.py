@@ -15,6 +15,8 @@ from ctagd_optax.averaging.window import Window
 from ctagd_optax.common import norms, rounding, trees
 from ctagd_optax.common.trees import Tree, like
 
+FULL_PULL_AGE = 500
+
 
 class Points(NamedTuple):
     answer: Tree  # x.
@@ -32,6 +34,12 @@ class Average(NamedTuple):
     def start(cls, params: Tree) -> "Average":
         lag = jnp.zeros((), trees.wide_dtype(params))
         return cls(trees.new_buffer(params), trees.new_buffer(params), lag, Window.start(params))
+
+    def safe_pull(self, pull: ArrayLike) -> jax.Array:
+        """The pull of a short window would undo the damping of a base with momentum."""
+        pull = like(pull, self.lag)
+        allowed = jnp.minimum(self.window.age / FULL_PULL_AGE, 1) ** 2
+        return pull * allowed / (1 - pull + pull * allowed)
 
     def locate(self, params: Tree, pull: ArrayLike) -> Points:
         def reached(param: jax.Array, asked: jax.Array, previous: jax.Array) -> jax.Array:
@@ -56,13 +64,13 @@ class Average(NamedTuple):
         return jax.tree.map(choose, answer, params, self.asked, self.previous)
 
     def advance(
-        self, points: Points, grads: Tree, steps: Tree, pull: ArrayLike, power: ArrayLike
+        self, points: Points, grads: Tree, steps: Tree, pull: jax.Array, power: ArrayLike
     ) -> "Average":
         """Takes in the base's `steps` from z.
 
         An update at which the base stands still, to skip or to accumulate, is not averaged in.
         """
-        pull, (x, y, _) = like(pull, self.lag), points
+        x, y, _ = points
         length = norms.rough_norm(steps)
         share = jnp.where(length != 0, self.window.share(power), 0)
         reach = 1 - pull * (
@@ -76,7 +84,8 @@ class Average(NamedTuple):
         # A frozen entry has y = x, and so no say, whatever it and its gradient hold.
         slope = norms.finite_sum_of(lambda g, x, y: like(g, y) * (y - x), grads, x, y)
         window = self.window.after(length, slope, share)
-        moved = Average(x, jax.tree.map(next_query, x, y, steps), 1 - share / reach, window)
+        asked = jax.tree.map(next_query, x, y, steps)
+        moved = Average(x, asked, 1 - share / reach, window)
         return moved.shortened(jnp.where(length != 0, window.kept, 1))
 
     def shortened(self, kept: jax.Array) -> "Average":

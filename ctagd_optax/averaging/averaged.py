@@ -43,6 +43,7 @@ def averaged(
         base: The optimizer. It sees its own iterate as `params`, and any extra arguments.
             `adaptive_vr` and `anytime_vr` average for themselves, and are returned as they are.
         pull: How far `params` is from the base's iterate towards the average, from 0 to below 1.
+            It comes in over the first 500 updates.
         weight_power: Iterate t has a weight of about t**`weight_power`.
 
     Returns:
@@ -74,11 +75,11 @@ def averaged(
         if _steers(state):
             return extra_arguments.update(base, updates, state, params, **extra)
         checks.update_arguments(updates, params, state.buffer)
-        points = _locate(state.average, params, pull)
+        safe_pull, points = _locate(state.average, params, pull)
         iterate = optax.tree.cast_like(points.iterate, params)
         steps, inner = extra_arguments.update(base, updates, state.base, iterate, **extra)
         updates, state = _step(
-            state._replace(base=None), updates, params, points, steps, pull, weight_power
+            state._replace(base=None), updates, params, points, steps, safe_pull, weight_power
         )
         return updates, state._replace(base=inner)
 
@@ -94,7 +95,10 @@ def _steers(state: Any) -> bool:
     return bool(states.find(state, states.has("query")))
 
 
-_locate = jax.jit(Average.locate)
+@jax.jit
+def _locate(average: Average, params: Tree, pull: ArrayLike) -> tuple[jax.Array, Points]:
+    safe_pull = average.safe_pull(pull)
+    return safe_pull, average.locate(params, safe_pull)
 
 
 @jax.jit
@@ -104,7 +108,7 @@ def _step(
     params: Tree,
     points: Points,
     steps: Tree,
-    pull: ArrayLike,
+    pull: jax.Array,
     power: ArrayLike,
 ) -> tuple[Tree, AveragedState]:
     average = state.average.advance(points, grads, steps, pull, power)

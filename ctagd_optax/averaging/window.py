@@ -13,7 +13,10 @@ TREND_SHARE = 0.05
 LAGGING = -0.7  # Over four standard errors of the trend, were its signs random.
 STEP_DECAY = 0.9
 ANNEALED = 0.4  # The recent steps' share of the window's, at which its older part is stale.
-KEPT = 0.8  # Of the window, on each update at which it is stale.
+MEAN_STEP_SHARE = (
+    0.02  # At most, so that a window that has shrunk still knows that steps were long.
+)
+KEPT = 0.5  # Of the window, on each update at which it is stale.
 
 
 class Window(NamedTuple):
@@ -56,7 +59,7 @@ class Window(NamedTuple):
             age=self.age + 1,
             trend=trees.blend(self.trend, jnp.sign(jnp.nan_to_num(slope)), TREND_SHARE),
             recent_step=jnp.maximum(length, STEP_DECAY * self.recent_step),
-            mean_step=trees.blend(self.mean_step, length, share),
+            mean_step=trees.blend(self.mean_step, length, jnp.minimum(share, MEAN_STEP_SHARE)),
         )
         return trees.where(share > 0, moved, self)
 

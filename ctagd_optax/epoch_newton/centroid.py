@@ -25,8 +25,8 @@ def centroid_newton(
 
     Per coordinate, it regresses the gradient on the weight over the epoch. The slope is the
     curvature Ĥ, and the mean gradient ḡ is the gradient at the mean weight θ̄, so the epoch's last
-    update moves towards θ̄ − η₂·ḡ/Ĥ: all the way if the fit is exact, and on a network hardly at
-    all. **Evaluate and save `eval_params(opt_state, params)`**, after any update.
+    update moves to θ̄ − η₂·ḡ/Ĥ if the fit is exact. Under noise it takes a share of −η₂·ḡ/Ĥ, on a
+    network hardly any. **Evaluate and save `eval_params(opt_state, params)`**, after any update.
 
     `update(..., end_of_epoch=flag)` ends the epoch now, for loaders whose length varies.
 

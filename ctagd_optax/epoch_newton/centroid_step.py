@@ -99,34 +99,39 @@ def _before_base(
 ) -> tuple[CentroidState, Points, Tree, tuple[Tree, Tree]]:
     state = state._replace(trust_radius=like(settings.trust_radius, state.trust_radius))
     newton_rate = like(moment.newton_rate, state.trust_radius)
-    share, newton_norm = in_place(
+    rate, restarts, newton_norm = in_place(
         moment.is_last,
         lambda _: end_epoch(state, params, newton_rate),
-        (jnp.zeros_like(newton_rate), state.newton_norm),
+        (jnp.zeros_like(newton_rate), jnp.array(False), state.newton_norm),
     )
-    newton = _newton_step(state, params, newton_rate, share)
-    # That share of the past, and of this gradient, describes a place that the step leaves.
-    average = state.average.shortened(1 - share)
-    points = average.locate(params, settings.pull)
+    newton = _newton_step(state, params, rate, restarts)
+    # After a restart, the past and this gradient describe a place that the step has left.
+    average = state.average.shortened(jnp.where(restarts, 0, 1))
+    points = average.locate(params, average.safe_pull(settings.pull))
     iterate = optax.tree.cast_like(jax.tree.map(jnp.add, points.iterate, newton), params)
     state = state._replace(average=average, newton_norm=newton_norm)
-    return state, points, newton, (trees.scale(1 - share, grads), iterate)
+    return state, points, newton, (trees.zero_unless(~restarts, grads), iterate)
 
 
 def end_epoch(
     state: CentroidState, params: Tree, newton_rate: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The share of the Newton step to take, and the norm of that part."""
-    share = confidence(state.regression, state.sizes)
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rate on ḡ/Ĥ, whether that step starts from θ̄, and the norm of the whole move."""
+    share, restarts = confidence(state.regression, state.sizes)
+    restarts &= newton_rate > 0
     # Steps that have died away have come nearer than a noisy fit of the whole epoch can.
     is_annealed = state.average.window.recent_step < ANNEALED * state.mean_step
-    share = jnp.where((newton_rate > 0) & ((share == 1) | ~is_annealed), share, 0)
-    return share, norms.rough_norm(_newton_step(state, params, newton_rate, share))
+    rate = jnp.where(is_annealed & ~restarts, 0, share * newton_rate)
+    return rate, restarts, norms.rough_norm(_newton_step(state, params, rate, restarts))
 
 
-def _newton_step(state: CentroidState, params: Tree, rate: jax.Array, share: jax.Array) -> Tree:
-    whole = state.regression.newton_step(params, rate, state.trust_radius)
-    return jax.tree.map(lambda x: jnp.where(share > 0, like(share, x) * x, 0), whole)
+def _newton_step(state: CentroidState, params: Tree, rate: jax.Array, restarts: jax.Array) -> Tree:
+    def to_centroid(offset: jax.Array, variance: jax.Array) -> jax.Array:
+        return jnp.where(restarts & (variance > 0), offset, 0)
+
+    fit = state.regression
+    offset = jax.tree.map(to_centroid, trees.minus(fit.centroid, params), fit.variance)
+    return jax.tree.map(jnp.add, offset, fit.newton_step(rate, state.trust_radius))
 
 
 @jax.jit
@@ -141,7 +146,8 @@ def _after_base(
     settings: Settings,
 ) -> tuple[Tree, CentroidState]:
     steps = jax.tree.map(lambda a, b: a + like(b, a), newton, base_steps)
-    average = state.average.advance(points, grads, steps, settings.pull, settings.weight_power)
+    pull = state.average.safe_pull(settings.pull)
+    average = state.average.advance(points, grads, steps, pull, settings.weight_power)
 
     unfrozen = jax.tree.map(lambda g, step: jnp.where(step != 0, like(g, step), 0), grads, steps)
     size = norms.norm(unfrozen)

@@ -37,9 +37,10 @@ class GradientSizes(NamedTuple):
         return trees.where(share > 0, after, self)
 
 
-def confidence(fit: Regression, sizes: GradientSizes) -> jax.Array:
-    """The share of the Newton step to take: 1 for an exact fit, R⁴ under noise, and else 0.
+def confidence(fit: Regression, sizes: GradientSizes) -> tuple[jax.Array, jax.Array]:
+    """The share of ḡ/Ĥ to take, and whether the fit is exact on a path that does not swing.
 
+    The share is 1 for an exact fit, R⁴ under noise, and else 0.
     Where the slopes explain little, the Hessian is far from diagonal or hidden by noise, and a
     diagonal step can overshoot along its sharp directions by any factor. On a smooth path with no
     noise, they explain much by accident.
@@ -58,4 +59,5 @@ def confidence(fit: Regression, sizes: GradientSizes) -> jax.Array:
     is_noisy = sizes.recent / sizes.overall > jnp.maximum(NOISY * jnp.sqrt(by_mean), LASTING)
     r_squared = jnp.minimum(by_slope / (1 - by_mean), 1)
     has_residual = sizes.samples > 2  # A line fits any two points.
-    return jnp.select([has_residual & is_exact, has_residual & is_noisy], [1, r_squared**2], 0)
+    is_exact, is_noisy = is_exact & has_residual, is_noisy & has_residual
+    return jnp.select([is_exact, is_noisy], [1, r_squared**2], 0), is_exact & ~is_noisy

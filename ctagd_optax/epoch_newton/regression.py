@@ -58,12 +58,11 @@ class Regression(NamedTuple):
 
         return jax.tree.map(estimate, self.gradient, self.covariance, self.variance)
 
-    def newton_step(self, params: Tree, newton_rate: jax.Array, trust_radius: jax.Array) -> Tree:
-        """From `params` to θ̄ − η₂·ḡ/Ĥ; none where Ĥ is 0."""
+    def newton_step(self, newton_rate: jax.Array, trust_radius: jax.Array) -> Tree:
+        """−η₂·ḡ/Ĥ, and none where Ĥ is 0."""
 
-        def move(offset: jax.Array, gradient: jax.Array, curvature: jax.Array) -> jax.Array:
-            step = offset - like(newton_rate, offset) * (gradient / curvature)
-            return jnp.where(curvature > 0, step, 0)
+        def move(gradient: jax.Array, curvature: jax.Array) -> jax.Array:
+            step = -like(newton_rate, gradient) * (gradient / curvature)
+            return jnp.where((curvature > 0) & (newton_rate > 0), step, 0)
 
-        offset = trees.minus(self.centroid, params)
-        return jax.tree.map(move, offset, self.gradient, self.curvature(trust_radius))
+        return jax.tree.map(move, self.gradient, self.curvature(trust_radius))

@@ -9,6 +9,8 @@ from ctagd_optax.common import trees
 from ctagd_optax.common.trees import Tree
 
 FIRST_DISTANCE = 1e-6
+LINEAR = 0.95  # The share of its usual size that the gradient has along the way travelled.
+BOOST = 3.0
 RATE = 0.5  # In `distance`s.
 SLOWING = 1e4  # After this many gradients, the rate falls like their inverse root.
 DAMPING_GAIN, DAMPING_BIAS = 0.12, 0.3
@@ -37,15 +39,20 @@ class Pace(NamedTuple):
 
     def after(
         self,
-        evidence: jax.Array,
+        descent: jax.Array,
         gradient_sum: jax.Array,
+        travelled: jax.Array,
         slope: jax.Array,
         lags: jax.Array,
         t: jax.Array,
+        multiplier: jax.Array,
     ) -> "Pace":
-        """Takes one more term of the numerator, the denominator, and the window's evidence."""
-        evidence = trees.saturate(self.evidence + evidence)
-        bound = jnp.where(gradient_sum > 0, evidence / gradient_sum, 0)
+        """Takes ⟨g, x₁ − x⟩, the bound's denominator, a typical entry of |x − x₁|, and ⟨g, x − average⟩."""
+        evidence = trees.saturate(self.evidence + self.rate(t) * multiplier * descent)
+        # A projection blocks steps, so that the numerator alone would grow without end.
+        bound = jnp.minimum(jnp.where(gradient_sum > 0, evidence / gradient_sum, 0), travelled)
+        # While the loss is all but linear since the start, the minimum is several times further.
+        bound *= jnp.where(descent > LINEAR * gradient_sum, BOOST, 1)
         push = DAMPING_GAIN * jax.lax.rsqrt(t) * (DAMPING_BIAS - jnp.sign(slope))
         push += jnp.where(lags, RECOVERY, 0)
         return self._replace(

@@ -28,7 +28,9 @@ class Phase(NamedTuple):
         length = jnp.where(
             is_storm, jnp.maximum(used // 8, SHORTEST // 2), jnp.maximum(used // 2, SHORTEST)
         )
-        samples = 3 + ((used.astype(jnp.float32) + length) ** (2 / 3) / 48).astype(jnp.int32)
+        samples = 3 + (
+            (used.astype(jnp.float32) + length.astype(jnp.float32)) ** (2 / 3) / 48
+        ).astype(jnp.int32)
         samples = jnp.clip(samples, 1, jnp.maximum((end - used) // 8, 1))
         room = end - used - 2 * samples
         is_last = room - length < length // 4 + 2 * samples + 4

@@ -131,6 +131,7 @@ def step(
     """`decayed` is like `params`, with 0 for the weights that are spared the decay."""
     before = state = _under(state, budget)
     query, here = state.query.arrive(params, (state.samples.gradients > 0) & ~state.is_done)
+    state = state._replace(query=query)
     visit = _visit(state, here, grads, step_scale, budget)
 
     state = _estimate(state, visit, same_sample)
@@ -197,7 +198,14 @@ def _estimate(state: PracticalState, visit: _Visit, same_sample: ArrayLike) -> P
     storm = trees.where(is_baseline, state.storm.after_momentum(residual), state.storm)
 
     momentum_beta, storm_beta = _betas(state, visit.t)
+    follows_storm = mixes & (state.storm.pairs > 0)
+    is_spoiled = follows_storm & state.storm.fails(momentum_beta, storm_beta)
+    estimator = estimator._replace(value=trees.zero_unless(~is_spoiled, estimator.value))
+    storm = trees.where(follows_storm, optax.tree.zeros_like(storm), storm)
     restarts = mixes & state.metric.began_with_an_outlier(visit.size)
+    momentum_beta = jnp.maximum(
+        momentum_beta, 1 / (state.metric.seen + 1)
+    )  # A plain mean at first.
     beta = jnp.select([restarts, closes, mixes], [zero + 1, storm_beta, momentum_beta])
     holds = at(Stage.DIRECT, Stage.STORM_OPEN) & visit.is_finite
     share = jnp.where(holds, 1, state.validation.share(at(Stage.VALIDATE) & visit.is_finite))
@@ -205,7 +213,7 @@ def _estimate(state: PracticalState, visit: _Visit, same_sample: ArrayLike) -> P
         drops=state.drops.after(visit.is_finite),
         pace=state.pace._replace(distance=distance),
         estimator=estimator.observe(visit.grads, beta, closes).hold(visit.grads, share),
-        metric=state.metric.observe(visit.grads, visit.size, mixes | closes),
+        metric=state.metric.observe(visit.grads, visit.size, mixes),
         is_noisy=state.is_noisy | (is_test & (gap > 1e-3 * visit.size / jnp.sqrt(visit.t))),
         storm=trees.where(closes, storm.after_pair(residual, gap), storm),
         validation=state.validation.after(at(Stage.VALIDATE), visit.is_finite, visit.size),
@@ -231,12 +239,22 @@ def _follow_path(state: PracticalState, visit: _Visit) -> PracticalState:
         return jnp.nan_to_num(slope)
 
     slope = slope_from(state.average)
+
+    def spread(power: int) -> jax.Array:
+        trio = metric.shares, visit.here, state.choice.origin
+        return norms.sum_of(lambda s, x, origin: jnp.sqrt(s) * abs(x - origin) ** power, *trio)
+
     # The steps sum to about Σ η·g over the RMS, which spares a buffer for that sum.
-    gradient_sum = metric.size * norms.sum_of(
-        lambda s, x, o: jnp.sqrt(s) * abs(x - o), metric.shares, visit.here, state.choice.origin
+    gradient_sum = metric.size * spread(1)
+    travelled = jnp.where(gradient_sum > 0, spread(2) / spread(1), 0)
+    descent = -slope_from(state.choice.origin)
+    new = old.after(
+        descent, gradient_sum, travelled, slope, state.window.lags, visit.t, visit.multiplier
     )
-    evidence = -old.rate(visit.t) * visit.multiplier * slope_from(state.choice.origin)
-    new = old.after(evidence, gradient_sum, slope, state.window.lags, visit.t)
+    # A mean of few points, or of far shorter steps, does not show what projections do to the next.
+    is_untested = (state.window.age < 10) | (new.distance > old.distance)
+    is_untested &= state.query.drift > 1e-3 * state.step_length
+    is_feasible = state.choice.is_feasible & ~(is_new & is_untested)
 
     share = jnp.where(is_new & (state.leash < 1), state.window.share(WEIGHT_POWER), 0)
     travel = share * norms.rough_distance(state.average, visit.here) * jnp.sqrt(visit.t)
@@ -247,6 +265,7 @@ def _follow_path(state: PracticalState, visit: _Visit) -> PracticalState:
         window=window.shortened(jnp.where(is_new, window.kept, 1)),
         leash=state.leash + jnp.where(old.distance > 0, travel / (LEASH * _reach(state)), 0),
         reservoir=state.reservoir.draw(is_new, visit.multiplier, count),
+        choice=state.choice._replace(is_feasible=is_feasible),
     )
 
 

@@ -27,10 +27,8 @@ class StormCheck(NamedTuple):
         return cls(*(jnp.zeros((), trees.wide_dtype(params)) for _ in cls._fields))
 
     def after_momentum(self, residual: jax.Array) -> "StormCheck":
-        share = jnp.where(self.pairs > 0, 1, like(0.1, residual))
-        baseline = norms.mixed_rms(self.baseline, residual, jnp.where(self.baseline > 0, share, 1))
-        zero = jnp.zeros_like(baseline)
-        return StormCheck(baseline, zero, zero, zero)
+        share = jnp.where(self.baseline > 0, like(0.1, residual), 1)
+        return self._replace(baseline=norms.mixed_rms(self.baseline, residual, share))
 
     def after_pair(self, residual: jax.Array, correction: jax.Array) -> "StormCheck":
         share = 1 / (self.pairs + 1)
@@ -44,4 +42,5 @@ class StormCheck(NamedTuple):
         """Noise D in the corrections leaves an error of D²/2β_V in v, and momentum has β_S·σ²/2."""
         allowed = (self.baseline + 1e-30) * jnp.sqrt(momentum_beta * storm_beta)
         slack = jnp.sqrt(SLACK * (1 + 6 / jnp.maximum(self.pairs, 1)))
-        return (self.correction > allowed) & (self.residual > slack * self.baseline)
+        is_worse = (self.residual > slack * self.baseline) | (self.correction > self.baseline / 3)
+        return (self.correction > allowed) & is_worse

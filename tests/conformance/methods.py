@@ -43,8 +43,8 @@ METHODS = {
     "ctagd": _ctagd(momentum=0.5, weight_decay=0.01),
     "ctagd-paper": _ctagd(variant="paper", newton_rate=0.05, eps=1e-3),
     "curvature_tuned": _wrapper(co.curvature_tuned, "min_curvature", min_curvature=0.5),
-    "centroid_newton": _wrapper(  # Noise soon dominates at this rate, so it takes Newton steps.
-        co.centroid_newton, "newton_rate", base=optax.sgd(0.5, 0.1)
+    "centroid_newton": _wrapper(  # Noise soon dominates at this rate.
+        co.centroid_newton, "weight_power", base=optax.sgd(0.5, 0.1), weight_power=2.0
     ),
     "adaptive_vr": _scaled(co.adaptive_vr, budget=40),
     "adaptive_vr-paper": _scaled(co.adaptive_vr, budget=40, variant="paper"),

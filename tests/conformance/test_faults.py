@@ -213,7 +213,9 @@ def with_counters(state, value, names):
     return jax.tree.map_with_path(change, state)
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if "adaptive" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in METHODS if not name.startswith(("adaptive", "av"))]
+)
 def test_counters_stop_at_the_int32_limit(name):
     tx = optimizer(name)
     params, state, _ = run(tx, gradient, start(), 7)

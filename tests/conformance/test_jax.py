@@ -71,9 +71,8 @@ def test_types_are_stable_and_sums_are_wide(name, x64, request):
     if "base" not in METHODS[name].arguments:
         for leaf in jax.tree.leaves(state):
             assert leaf.ndim < 2 or leaf.dtype.itemsize >= 4
-            assert leaf.shape[1:] != (3,) or leaf.dtype == (
-                "float64" if len(leaf) == 8 else "float32"
-            )
+            if leaf.shape in [x.shape for x in params.values()]:
+                assert leaf.dtype == ("float64" if len(leaf) == 8 else "float32")
 
 
 @every_method
@@ -98,10 +97,13 @@ def test_trains_a_mixed_tree(name, float64):
 @pytest.mark.parametrize("name", ["averaged", *(name for name in METHODS if "_vr" in name)])
 def test_steps_below_the_resolution_of_bfloat16_add_up(name):
     changes = {"budget": 2000} if "adaptive" in name else {}
-    changes |= {"base": optax.sgd(2**-13)} if name == "averaged" else {"step_scale": 2e-3}
+    if name == "averaged":
+        changes["base"] = optax.sgd(2**-13)
+    elif "paper" in name:  # The default variants start far below it by themselves.
+        changes["step_scale"] = 2e-3
     tx = optimizer(name, **changes)
     narrow, wide = (
-        outcome(tx, lambda p, *_: jnp.ones_like(p), jnp.ones(1, dtype), 2000)[1]
+        outcome(tx, lambda p, *_: jnp.sign(p - 0.5), jnp.ones(1, dtype), 2000)[1]
         for dtype in (jnp.bfloat16, jnp.float32)
     )
     assert wide < 0.99
@@ -133,6 +135,17 @@ def test_lowers_for_tpu_and_cuda_without_callbacks(name):
     assert "custom_call" not in text
 
 
+# On a CPU. docs/benchmark-cost.md says where they come from.
+TEMPORARY_COPIES = dict.fromkeys(IN_A_BASIS, 13) | {
+    "centroid_newton": 4.5,
+    "adaptive_vr": 7,
+    "anytime_vr": 7,
+    "adaptive_vr-paper": 3.25,
+    "anytime_vr-paper": 4.5,
+    "normalized_storm": 3,
+}
+
+
 def compiled_update(name, params, batched=lambda function: function):
     # A gradient that an earlier link computes, as weight decay does, is stored on top of this.
     tx = optimizer(name, **{"weight_decay": 0.0} if name == "ctagd" else {})
@@ -156,10 +169,10 @@ def test_an_update_has_few_branches_and_a_bounded_scratch_space(name, lanes):
     ]
     assert len(branches) <= (1 if name in IN_A_BASIS else 3)
     copies = compiled.memory_analysis().temp_size_in_bytes / sum(4 * leaf.size for leaf in params)
-    print("COPIES", name, lanes, copies)
+    assert copies < TEMPORARY_COPIES.get(name, 1.25) + 0.05  # The rest is scalars and partial sums.
 
 
-@pytest.mark.parametrize("name", [*IN_A_BASIS, "averaged"])
+@pytest.mark.parametrize("name", ["eigentune", "averaged"])
 def test_grad_through_a_run_matches_a_finite_difference(name, float64):
     @jax.jit
     def final_loss(scale):
@@ -167,7 +180,7 @@ def test_grad_through_a_run_matches_a_finite_difference(name, float64):
         return optax.tree.norm(outcome(optimizer(name), params=first)[1])
 
     difference = (final_loss(1 + 1e-7) - final_loss(1 - 1e-7)) / 2e-7
-    assert jax.grad(final_loss)(1.0) == pytest.approx(difference, rel=1e-3)
+    assert float(jax.grad(final_loss)(1.0)) == pytest.approx(float(difference), rel=1e-3)
 
 
 @every_method

@@ -39,11 +39,11 @@ def test_follows_a_least_squares_fit_of_each_epoch(noise, coupling, shares):
     grads = np.array([gradient(theta, t) for t, theta in enumerate(thetas)])
     for first, last in zip([0, *(ends + 1)], ends, strict=False):
         weights = np.arange(1.0, last - first + 1) ** 1.5
-        share, point, curvature = reference.fit(
-            thetas[first:last], grads[first:last], weights, 0.7, 2.5
+        share, move, curvature = reference.fit(
+            thetas[first:last], grads[first:last], weights, thetas[last], 0.7, 2.5
         )
         assert_close(curvatures[last - 1], curvature, 1e-9)
-        assert_close(lengths[last], share * np.linalg.norm(point - thetas[last]), 1e-9)
+        assert_close(lengths[last], np.linalg.norm(move), 1e-9)
         assert last != ends[-1] or shares[0] <= share <= shares[1]
 
 

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.linalg import norm
 
 
-def fit(thetas, grads, weights, newton_rate, trust_radius):
-    """Returns the share of the step to take, the Newton point and Ĥ."""
+def fit(thetas, grads, weights, now, newton_rate, trust_radius):
+    """Returns the share of ḡ/Ĥ to take, the move from `now`, and Ĥ."""
     centroid, gradient = (np.average(x, axis=0, weights=weights) for x in (thetas, grads))
     slopes = np.array(
         [np.polyfit(x, g, 1, w=weights**0.5)[0] for x, g in zip(thetas.T, grads.T, strict=True)]
@@ -19,10 +19,9 @@ def fit(thetas, grads, weights, newton_rate, trust_radius):
     mean_square = np.average(squares, weights=weights)
     residuals = grads - gradient - slopes * (thetas - centroid)
     unexplained = np.average(norm(residuals, axis=1) ** 2, weights=weights)
-    if unexplained < 1e-4 * mean_square:
-        share = 1.0
-    elif recent**0.5 > max(2 * norm(gradient), 0.6 * mean_square**0.5):
-        share = (1 - unexplained / (mean_square - norm(gradient) ** 2)) ** 2
-    else:
-        share = 0.0
-    return share, centroid - newton_rate * gradient / curvature, curvature
+    is_exact = unexplained < 1e-4 * mean_square
+    is_noisy = recent**0.5 > max(2 * norm(gradient), 0.6 * mean_square**0.5)
+    r_squared = 1 - unexplained / (mean_square - norm(gradient) ** 2)
+    share = 1.0 if is_exact else is_noisy * r_squared**2
+    origin = centroid if is_exact and not is_noisy else now
+    return share, origin - now - share * newton_rate * gradient / curvature, curvature

@@ -13,11 +13,12 @@ variants = pytest.mark.parametrize("variant", ["paper", "practical"])
 
 
 @variants
-def test_a_candidate_with_no_finite_gradient_loses(variant):
+@pytest.mark.parametrize("bad", [jnp.nan, 1e6])
+def test_a_candidate_with_a_large_gradient_or_no_finite_one_loses(variant, bad):
     def gradient(x, _, state):
         seen = co.diagnostics(state)
         is_first_candidate = (seen["stage"] == co.Stage.VALIDATE) & (seen["validation_norm_0"] == 0)
-        return jnp.where(is_first_candidate, jnp.nan, x + 1000)
+        return jnp.where(is_first_candidate, bad, x + 1000)
 
     state = run(co.adaptive_vr(36, 0, variant=variant), gradient, START, 36).state
     assert co.diagnostics(state)["winner"] == 1
@@ -26,7 +27,9 @@ def test_a_candidate_with_no_finite_gradient_loses(variant):
 @variants
 def test_a_path_that_blows_up_does_not_harm_the_other(variant):
     def gradient(x, _, state):
-        is_storm = co.diagnostics(state)["stage"] < co.Stage.ADAGRAD
+        stage = co.diagnostics(state)["stage"]
+        is_storm = (stage >= co.Stage.STORM_START) & (stage <= co.Stage.STORM_CLOSE)
+        x = x + 1e-3 * jax.random.normal(co.sample_key(state), x.shape)  # Or STORM would not run.
         return jnp.where(
             is_storm, jnp.array([3e38, -3e38]) * jnp.sign(co.sample_index(state) % 3 - 0.5), x
         )

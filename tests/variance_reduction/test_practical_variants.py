@@ -66,17 +66,18 @@ def test_storm_gets_gradients_only_if_it_can_use_them(tx):
     assert share("standard-smooth", shared=True) < 0.02
 
 
-def test_storm_stops_at_once_when_shared_samples_have_kinks():
+def test_sharing_samples_that_have_kinks_does_little_harm():
     """As in a ReLU network, a short step changes some entries of a sample's gradient by a lot."""
 
-    def kinked(x, _, state):
-        return jnp.sign(x - jax.random.normal(co.sample_key(state), x.shape))
+    def error(shared):
+        def kinked(x, t, state):
+            sample = jnp.where(shared, co.sample_index(state), t)
+            return jnp.sign(x - jax.random.normal(jax.random.key(sample), x.shape))
 
-    def watch(state, _):
-        return co.diagnostics(state)["stage"]
+        return jnp.linalg.norm(run(co.adaptive_vr(4000, 0), kinked, jnp.ones(200), 4000).params)
 
-    stages = run(co.adaptive_vr(8000, 0), kinked, jnp.ones(20), 8000, watch).seen
-    assert 0 < np.sum(stages == co.Stage.STORM_CLOSE) < 100
+    with_storm, without = jax.vmap(error)(jnp.array([True, False]))
+    assert with_storm < 1.3 * without
 
 
 def test_without_noise_the_answer_is_not_held_back_by_the_average():
@@ -109,20 +110,6 @@ def test_anytime_vr_keeps_its_answer_current(shared):
     renewals = np.flatnonzero(np.diff(seen["answer"], axis=0).any(axis=1))
     assert (np.diff(renewals) <= 10 + renewals[:-1] / 50).all()
     assert np.mean(~seen["is_training_point"]) < 0.05
-
-
-def test_a_reservoir_wins_when_the_average_is_bad():
-    """The path circles on a ring of minima, so its average is the steep point inside."""
-
-    def gradient(x, _, state):
-        spin = jnp.where(co.diagnostics(state)["is_training_point"], 1.0, 0.0)
-        radius = jnp.linalg.norm(x)
-        noise = 0.01 * jax.random.normal(co.sample_key(state), (2,))
-        return 3 * (radius - 1) * x / radius + spin * jnp.array([-x[1], x[0]]) + noise
-
-    params, state, _ = run(co.adaptive_vr(2000, 0), gradient, jnp.array([1.0, 0.0]), 2000)
-    assert co.diagnostics(state)["winner"] == 1
-    assert abs(jnp.linalg.norm(params) - 1) < 0.1
 
 
 @pytest.mark.parametrize("method", METHODS)

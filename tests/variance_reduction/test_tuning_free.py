@@ -123,3 +123,16 @@ def test_a_constraint_that_is_not_convex_holds_for_the_answer(make):
 
     seen = run(optax.chain(make(0), sphere), gradient, jnp.full(4, 0.5), 400, co.eval_params).seen
     assert_close(np.linalg.norm(seen, axis=1), np.ones(400), 1e-3)
+
+
+@both
+def test_an_active_constraint_does_not_blow_the_steps_up(make):
+    box = optax.stateless(lambda u, x: jnp.clip(x + u, -1, 1) - x)
+    target = jnp.array([9, -9, 0.3, -0.5])
+
+    def gradient(x, t, _):
+        return x - target + 0.3 * noise(t, x.shape)
+
+    assert_close(
+        answer(optax.chain(make(0), box), gradient, jnp.zeros(4)), target.clip(-1, 1), 0.05
+    )
