@@ -1,4 +1,4 @@
-"""SOAP, from Algorithms 3 and 4 of Vyas et al., https://arxiv.org/abs/2409.11321.
+"""SOAP, after Vyas et al., https://arxiv.org/abs/2409.11321.
 
 It is Adam in the eigenbases of each matrix's two Gram matrices. A kernel is one matrix, whose
 columns are its last axis. A vector, or a side over `MAX_SIDE`, is left in its coordinates.
@@ -37,7 +37,7 @@ def soap(
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         (count, leaves), (grads, structure) = state, jax.tree.flatten(updates)
-        # The first gradient only finds the bases, as in the authors' code.
+        # The first gradient only finds the bases.
         t = jnp.maximum(count, 1)
         is_running = count > 0
         steps, new = [], []

@@ -89,11 +89,12 @@ def _lines() -> tuple[list[str], np.ndarray]:
 @functools.cache
 def _splits(layers: int) -> Splits:
     tokenizer: Any = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.enable_truncation(TOKENS)
-    tokenizer.enable_padding(length=TOKENS)
     lines, labels = _lines()
     order = np.random.default_rng(0).permutation(len(labels))[:3000]
-    encoded = tokenizer.encode_batch([lines[i] for i in order])
+    ids = np.zeros((len(order), TOKENS), np.int32)  # 0 pads.
+    for row, place in zip(ids, order, strict=True):
+        tokens = tokenizer.encode(lines[place]).ids[:TOKENS]
+        row[: len(tokens)] = tokens
 
     @jax.jit
     def below(weights: dict[str, jax.Array], ids: jax.Array, mask: jax.Array) -> jax.Array:
@@ -105,8 +106,7 @@ def _splits(layers: int) -> Splits:
             x = _layer(weights.__getitem__, depth, x, mask)
         return jnp.concatenate([x, mask[..., None]], -1)
 
-    ids, mask = np.array([[e.ids, e.attention_mask] for e in encoded]).swapaxes(0, 1)
-    inputs = np.array(below(pretrained(), ids, mask.astype(np.float32)))
+    inputs = np.array(below(pretrained(), ids, np.float32(ids > 0)))
     parts = (np.split(x, [2000, 2500]) for x in (inputs, labels[order]))
     return Splits(*map(Split, *parts))
 

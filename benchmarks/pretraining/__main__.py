@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     cases = {
         title: (functools.partial(workloads.gpt, each, options.text), each.horizon, each.rate)
         for title, each in sizes.items()
-    } | {"ResNet": (functools.partial(workloads.resnet), 320, 4e-2)}
+    } | {"ResNet": (functools.partial(workloads.resnet), 200, 4e-2)}
 
     rows = {}
     for title in tqdm(options.only or cases):

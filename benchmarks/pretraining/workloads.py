@@ -27,7 +27,7 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "tiny": Size(2, 64, 64, 16, 320, 1e-2),
+    "tiny": Size(2, 64, 64, 16, 200, 1e-2),
     "small": Size(6, 384, 256, 32, 800, 2e-3),
     "gpt2-small": Size(12, 768, 1024, 32, 2000, 1e-3),
 }

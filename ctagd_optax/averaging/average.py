@@ -37,7 +37,7 @@ class Average(NamedTuple):
 
     def safe_pull(self, pull: ArrayLike) -> jax.Array:
         """The pull of a short window would undo the damping of a base with momentum."""
-        pull = like(pull, self.lag)
+        pull = jnp.minimum(like(pull, self.lag), 0.99)  # At 1, y would not move.
         allowed = jnp.minimum(self.window.age / FULL_PULL_AGE, 1) ** 2
         return pull * allowed / (1 - pull + pull * allowed)
 

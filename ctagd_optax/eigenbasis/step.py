@@ -78,6 +78,10 @@ def step(
     directions, state = placement.sharded_like(
         (state.centroid, state), update, state, grads, params, settings
     )
+    mesh = trees.mesh_of(params)
+    if mesh is not None and not mesh.explicit_axes:
+        on_mesh = next(leaf for leaf in jax.tree.leaves(params) if trees.mesh_of(leaf))
+        state = state._replace(factors=placement.spread(state.factors, on_mesh))
     return trees.as_updates(state.drops.or_nan(directions), grads, params), state
 
 

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
@@ -54,7 +53,7 @@ def centroid_newton(
     checks.positive("trust_radius", trust_radius)
     check_weight_power(weight_power)
     checks.fraction("momentum", momentum)
-    settings = Settings(trust_radius, weight_power, pull=jnp.minimum(momentum, 0.99))
+    settings = Settings(trust_radius, weight_power, pull=momentum)
     return epoch_method(
         base,
         steps_per_epoch,

@@ -53,9 +53,9 @@ def adaptive_vr(
     Examples:
         >>> import jax, jax.numpy as jnp, ctagd_optax as co
         >>> def grad_fn(x, key):
-        ...     return x - 1000 + jax.random.normal(key, x.shape)
+        ...     return x - 1000 + 100 * jax.random.normal(key, x.shape)
         >>> result = co.minimize(grad_fn, jnp.zeros(2), co.adaptive_vr(2000, key=0), 2000)
-        >>> bool(abs(result.params - 1000).max() < 0.2)
+        >>> bool(abs(result.params - 1000).max() < 20)
         True
 
     References:

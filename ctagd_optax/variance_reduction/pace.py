@@ -10,7 +10,7 @@ from ctagd_optax.common.trees import Tree
 
 FIRST_DISTANCE = 1e-6
 LINEAR = 0.95  # The share of its usual size that the gradient has along the way travelled.
-BOOST = 3.0
+BOOST, EARLY = 3.0, 100  # Later, a gradient that large comes from a growing oscillation.
 RATE = 0.5  # In `distance`s.
 SLOWING = 1e4  # After this many gradients, the rate falls like their inverse root.
 DAMPING_GAIN, DAMPING_BIAS = 0.12, 0.3
@@ -47,12 +47,12 @@ class Pace(NamedTuple):
         t: jax.Array,
         multiplier: jax.Array,
     ) -> "Pace":
-        """Takes ⟨g, x₁ − x⟩, the bound's denominator, a typical entry of |x − x₁|, and ⟨g, x − average⟩."""
+        """Takes ⟨g, x₁ − x⟩, the denominator, a typical entry of |x − x₁|, ⟨g, x − average⟩."""
         evidence = trees.saturate(self.evidence + self.rate(t) * multiplier * descent)
         # A projection blocks steps, so that the numerator alone would grow without end.
         bound = jnp.minimum(jnp.where(gradient_sum > 0, evidence / gradient_sum, 0), travelled)
         # While the loss is all but linear since the start, the minimum is several times further.
-        bound *= jnp.where(descent > LINEAR * gradient_sum, BOOST, 1)
+        bound *= jnp.where((descent > LINEAR * gradient_sum) & (t < EARLY), BOOST, 1)
         push = DAMPING_GAIN * jax.lax.rsqrt(t) * (DAMPING_BIAS - jnp.sign(slope))
         push += jnp.where(lags, RECOVERY, 0)
         return self._replace(

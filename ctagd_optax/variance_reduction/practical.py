@@ -40,7 +40,7 @@ class PracticalState(NamedTuple):
     """State of `adaptive_vr` and `anytime_vr`."""
 
     stage: jax.Array
-    budget: jax.Array | None
+    budget: jax.Array | None  # At the last update.
     phase: Phase
     samples: SampleStream
     drops: Drops
@@ -203,9 +203,7 @@ def _estimate(state: PracticalState, visit: _Visit, same_sample: ArrayLike) -> P
     estimator = estimator._replace(value=trees.zero_unless(~is_spoiled, estimator.value))
     storm = trees.where(follows_storm, optax.tree.zeros_like(storm), storm)
     restarts = mixes & state.metric.began_with_an_outlier(visit.size)
-    momentum_beta = jnp.maximum(
-        momentum_beta, 1 / (state.metric.seen + 1)
-    )  # A plain mean at first.
+    momentum_beta = jnp.maximum(momentum_beta, 1 / (state.metric.seen + 1))  # A mean, at first.
     beta = jnp.select([restarts, closes, mixes], [zero + 1, storm_beta, momentum_beta])
     holds = at(Stage.DIRECT, Stage.STORM_OPEN) & visit.is_finite
     share = jnp.where(holds, 1, state.validation.share(at(Stage.VALIDATE) & visit.is_finite))
@@ -238,8 +236,6 @@ def _follow_path(state: PracticalState, visit: _Visit) -> PracticalState:
         slope = norms.sum_of(lambda g, x, p: g * (x - p), visit.grads, visit.here, point)
         return jnp.nan_to_num(slope)
 
-    slope = slope_from(state.average)
-
     def spread(power: int) -> jax.Array:
         trio = metric.shares, visit.here, state.choice.origin
         return norms.sum_of(lambda s, x, origin: jnp.sqrt(s) * abs(x - origin) ** power, *trio)
@@ -247,7 +243,7 @@ def _follow_path(state: PracticalState, visit: _Visit) -> PracticalState:
     # The steps sum to about Σ η·g over the RMS, which spares a buffer for that sum.
     gradient_sum = metric.size * spread(1)
     travelled = jnp.where(gradient_sum > 0, spread(2) / spread(1), 0)
-    descent = -slope_from(state.choice.origin)
+    slope, descent = slope_from(state.average), -slope_from(state.choice.origin)
     new = old.after(
         descent, gradient_sum, travelled, slope, state.window.lags, visit.t, visit.multiplier
     )
@@ -289,9 +285,8 @@ def _descend(
     stride = trees.blend(found.stride, length, jnp.where(moves & ~is_storm, 0.1, 0))
     length = jnp.where(is_storm, jnp.minimum(length, pace.STORM_STRIDE * stride), length)
     order = like(jnp.select([is_storm, state.is_noisy], [2 / 3, 3 / 4], 1 / 2), length)
-    length = (
-        jnp.where(moves & (size > 0), pace.in_band(length, visit.t, order), 0) * visit.multiplier
-    )
+    length = pace.in_band(length, visit.t, order) * visit.multiplier
+    length = jnp.where(moves & (size > 0), length, 0)
     rate = trees.saturate(jnp.where(size > 0, length / size, 0))
     shrink = jnp.where(moves, like(weight_decay, rate) * found.rate(visit.t) * visit.multiplier, 0)
     decayed = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), decayed)
