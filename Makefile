@@ -26,7 +26,7 @@ device: $(VENV)/.test
 
 benchmarks: $(VENV)/.fine-tuning
 	set -e; for name in steps_to_loss pretraining fine_tuning step_cost convergence accuracy \
-		curvature tuning_free rates reliability; do \
+		curvature tuning_free rates; do \
 		$(VENV)/bin/python -m benchmarks.$$name; \
 	done
 

@@ -13,7 +13,7 @@ from benchmarks.convergence import methods, tuning, workloads
 from benchmarks.convergence.report import paired_gain
 from benchmarks.records import Records
 
-MOMENTA = {"momentum": (0.9, 0.0)}
+MOMENTA: dict[str, tuple[float, ...]] = {"momentum": (0.9, 0.0)}
 BASELINE, PAPER = "SGD, constant", "paper CT-AGD"
 CHOICES: dict[str, dict[str, tuple[float, ...]]] = {
     BASELINE: MOMENTA,

@@ -256,7 +256,7 @@ def _centroid(old: Any, _: CentroidState) -> CentroidState:
         size = 4 * norms.norm(fit.gradient).value
         sizes = old.clock.step_in_epoch, size, size
     sizes = GradientSizes(*sizes)
-    share, _ = confidence(fit, sizes)
+    share = confidence(fit, sizes)[0]
     newton = fit.newton_step(share * old.newton_rate, old.trust_radius)
     average = Average.start(fit.centroid)
     average = average._replace(

@@ -42,7 +42,6 @@ def test_the_api_page_lists_every_public_name():
         "step_cost.report",
         "curvature",
         "rates",
-        "reliability",
         "accuracy",
         "steps_to_loss.report",
         "pretraining.report",

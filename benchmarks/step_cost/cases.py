@@ -16,7 +16,7 @@ from benchmarks.step_cost.interfaces import Epoch, timed
 
 Shapes = list[tuple[int, ...]]
 Results = dict[str, dict[str, float]]
-SECONDS_PER_CASE = 4
+SECONDS_PER_CASE = 2
 EARLY_UPDATES = 40  # Eigentune turns its bases at each of these, so a long run costs less.
 
 
@@ -80,7 +80,7 @@ _SMALL: Shapes = [(32, 32)] * 10
 _LARGER: Shapes = [(160, 128)] * 10
 CALLS: dict[str, Callable[[], Results]] = {
     f"{name}, {size}": functools.partial(by_interface, name, shapes)
-    for size, shapes, count in (("10,000", _SMALL, 4), ("200,000", _LARGER, None))
+    for size, shapes, count in (("10,000", _SMALL, None), ("200,000", _LARGER, 4))
     for name in list(interfaces.INTERFACES)[:count]
 }
 CASES = TREES | CALLS

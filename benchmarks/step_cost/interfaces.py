@@ -124,10 +124,10 @@ def _noisy_gradient(params: Tree, key: jax.Array) -> Tree:
 
 
 def minimized(tx: Optimizer, grads: list[Tree]) -> Epoch:
-    """A whole call, which traces its functions anew, of ten epochs."""
-    arguments = _noisy_gradient, grads[0], tx, 10 * STEPS
+    """A whole call, which traces its functions anew, of five epochs."""
+    arguments = _noisy_gradient, grads[0], tx, 5 * STEPS
     run = functools.partial(co.minimize, *arguments, records=10, progress=False)
-    return lambda: np.array([timed(run)[0] / (10 * STEPS)])
+    return lambda: np.array([timed(run)[0] / (5 * STEPS)])
 
 
 def batch_stepped(tx: Optimizer, grads: list[Tree]) -> Epoch:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ctagd_optax.common import trees
 from ctagd_optax.common.trees import Tree
 
-FIRST_DISTANCE = 1e-6
+FIRST_SHARE, SHORTEST = 2e-3, 1e-6  # The first `distance`: of the weights' RMS, and at least.
 LINEAR = 0.95  # The share of its usual size that the gradient has along the way travelled.
 BOOST, EARLY = 3.0, 100  # Later, a gradient that large comes from a growing oscillation.
 RATE = 0.5  # In `distance`s.

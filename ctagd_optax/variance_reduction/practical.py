@@ -184,12 +184,14 @@ def _estimate(state: PracticalState, visit: _Visit, same_sample: ArrayLike) -> P
     is_test = at(Stage.TEST) & estimator.is_holding & visit.is_finite
     mixes = at(Stage.ADAGRAD, Stage.TEST) & visit.is_finite
     is_baseline = mixes & (state.phase.path_end - state.samples.gradients <= BASELINE_STEPS)
-    is_first = mixes & (state.pace.distance == 0)
+    is_first = mixes & (state.metric.seen < 3)  # A zero head hides the layers below it, once.
 
     def measure(_: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         fresh = trees.where(closes, estimator.held, visit.grads)
         gaps = norms.distance(fresh, estimator.value), norms.distance(estimator.held, visit.grads)
-        return *gaps, jnp.where(is_first, _first_distance(visit), state.pace.distance)
+        return *gaps, jnp.maximum(
+            state.pace.distance, jnp.where(is_first, _first_distance(visit), 0)
+        )
 
     zero = jnp.zeros_like(visit.t)
     residual, gap, distance = in_place(
@@ -219,12 +221,10 @@ def _estimate(state: PracticalState, visit: _Visit, same_sample: ArrayLike) -> P
 
 
 def _first_distance(visit: _Visit) -> jax.Array:
-    """Tiny, but not lost in the rounding of the weights that have a gradient."""
-
-    def weight(grad: jax.Array, x: jax.Array) -> jax.Array:
-        return jnp.where(grad != 0, x, 0)
-
-    return pace.FIRST_DISTANCE * jnp.clip(norms.largest(weight, visit.grads, visit.here), 1, 1e9)
+    """A small share of the RMS of the weights that have a gradient."""
+    size = norms.norm_of(lambda g, x: jnp.where(g != 0, x, 0), visit.grads, visit.here).value
+    count = norms.sum_of(lambda g: like(g != 0, g), visit.grads)
+    return jnp.clip(pace.FIRST_SHARE * size / jnp.sqrt(jnp.maximum(count, 1)), pace.SHORTEST, 1e9)
 
 
 def _follow_path(state: PracticalState, visit: _Visit) -> PracticalState:

@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training.train_state import TrainState
 
 import ctagd_optax as co
-from benchmarks import data, reliability, runs
+from benchmarks import data, runs
 from benchmarks.classifiers import classifier
 from benchmarks.oracles import KINDS, Oracle
 from benchmarks.runs import METHODS
@@ -34,11 +35,35 @@ def test_half_the_gradients_of_the_paper_variant_suffice(method, kind, shared):
     assert practical.mean() <= paper.mean()
 
 
+def accuracies(problem, method, budget, keys):
+    """Per key, the answer's test accuracy in a stock loop, and the best of `params` at 50 times."""
+
+    @jax.jit
+    def run(problem, key):
+        def step(state, sample):
+            return state.apply_gradients(grads=problem.gradient(state.params, sample)), None
+
+        def stretch(state, samples):
+            state, _ = jax.lax.scan(step, state, samples)
+            return state, problem.accuracy(state.params)
+
+        method_key, data_key = jax.random.split(key)
+        tx = method(budget, method_key)
+        state = TrainState.create(apply_fn=problem.model.apply, params=problem.start(), tx=tx)
+        samples = jax.random.split(data_key, (50, budget // 50))
+        state, along_the_path = jax.lax.scan(stretch, state, samples)
+        answer = co.eval_params(state.opt_state, state.params)
+        return problem.accuracy(answer), jnp.max(along_the_path)
+
+    answers, path_bests = np.transpose([run(problem, jax.random.key(k)) for k in range(keys)])
+    return answers, path_bests
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.long_run
 def test_the_answer_is_no_lottery(method):
     problem = classifier(data.digits(), hidden=(32,), batch=32)
-    answers, path_bests = reliability.accuracies(problem, runs.ours(method), 1050, keys=40)
+    answers, path_bests = accuracies(problem, runs.ours(method), 1050, keys=40)
     assert answers.min() >= np.median(answers) - 3
     assert np.median(answers) >= np.median(path_bests) - 2
     assert np.median(answers) > 93
