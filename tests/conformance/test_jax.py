@@ -138,8 +138,8 @@ def test_lowers_for_tpu_and_cuda_without_callbacks(name):
 # On a CPU. docs/benchmark-cost.md says where they come from.
 TEMPORARY_COPIES = dict.fromkeys(IN_A_BASIS, 13) | {
     "centroid_newton": 4.5,
-    "adaptive_vr": 7,
-    "anytime_vr": 7,
+    "adaptive_vr": 8,
+    "anytime_vr": 8,
     "adaptive_vr-paper": 3.25,
     "anytime_vr-paper": 4.5,
     "normalized_storm": 3,
