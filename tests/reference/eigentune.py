@@ -82,7 +82,7 @@ def train(gradient_at, theta, steps, rate, ranks, b1, b2, b3, slow_weight, power
         g = np.asarray(gradient_at(theta, t - 1))
         rms = np.sqrt(np.mean(g**2))
         unit = unit or rms
-        g = g / rms * np.clip(rms / unit, 0.1, 10)
+        g = g / rms * (np.clip(rms / unit, 0.1, 10) if rms < 100 * unit else 1)
         unit *= min(rms / unit, 10) ** s2
 
         rows.observe(rotated(g) / np.sqrt(columns.relative()), np.mean(g**2), s2)
