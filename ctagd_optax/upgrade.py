@@ -113,6 +113,7 @@ _RECORDS = {
         "stage:int samples:Samples query:Query storm:StormPath adagrad:AdaGradPath reports:reports"
     ),
 }
+_MOVED = ("epoch_newton.centroid.CentroidNewtonState",)  # Where format 1 had it.
 _UNCHANGED: dict[Any, str] = {
     SecantSums: "tree tree tree tree tree real bool",
     Quantile: "real real real",
@@ -139,7 +140,7 @@ _OLD |= {record.__name__: (record, kinds.split()) for record, kinds in _UNCHANGE
 def _old_classes() -> Iterator[None]:
     """Lets `pickle` find the old records, by standing in for the modules that held them."""
     stand_ins: dict[str, Any] = {}
-    for path, name in (full.rsplit(".", 1) for full in _RECORDS if "." in full):
+    for path, name in (full.rsplit(".", 1) for full in (*_RECORDS, *_MOVED) if "." in full):
         path = f"ctagd_optax.{path}"
         if path not in stand_ins:
             stand_ins[path] = types.ModuleType(path)
