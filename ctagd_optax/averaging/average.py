@@ -73,9 +73,8 @@ class Average(NamedTuple):
         x, y, _ = points
         length = norms.rough_norm(steps)
         share = jnp.where(length != 0, self.window.share(power), 0)
-        reach = 1 - pull * (
-            1 - share
-        )  # The next y lies this share of the way from x to the next z.
+        # The next y lies this share of the way from x to the next z.
+        reach = 1 - pull * (1 - share)
 
         def next_query(x: jax.Array, y: jax.Array, step: jax.Array) -> jax.Array:
             drift = like(share * pull / (1 - pull), y) * trees.gap(y, x)
@@ -95,8 +94,7 @@ class Average(NamedTuple):
         )
 
     def updates(self, grads: Tree, params: Tree) -> Tree:
-        steps = jax.tree.map(trees.gap, self.asked, trees.widen(params))
-        return trees.as_updates(steps, grads, params)
+        return trees.as_updates(trees.minus(self.asked, params), grads, params)
 
     def _along(self, query: Tree, share: jax.Array) -> Tree:
         """The point this `share` of the way from y to `previous`."""

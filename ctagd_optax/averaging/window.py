@@ -13,9 +13,7 @@ TREND_SHARE = 0.05
 LAGGING = -0.7  # Over four standard errors of the trend, were its signs random.
 STEP_DECAY = 0.9
 ANNEALED = 0.4  # The recent steps' share of the window's, at which its older part is stale.
-MEAN_STEP_SHARE = (
-    0.02  # At most, so that a window that has shrunk still knows that steps were long.
-)
+MEAN_STEP_SHARE = 0.02  # At most, so that a shrunken window still knows that steps were long.
 KEPT = 0.5  # Of the window, on each update at which it is stale.
 
 
