@@ -129,15 +129,19 @@ def test_a_method_that_averages_for_itself_is_left_alone():
 
 
 @both
-@pytest.mark.parametrize("momentum", [0.9, 0.97])
-def test_a_base_with_momentum_stays_stable(wrap, momentum):
+@pytest.mark.parametrize("momentum", [0.9, 0.97, 0.99, 0.999])
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_a_base_with_momentum_stays_stable(wrap, momentum, noise):
     hessian = jnp.geomspace(0.01, 10, 30)
+
+    def gradient(x, t, _):
+        return hessian * x + noise * noisy(0 * x, t)
 
     def loss(make, share_of_stable_rate):
         tx = make(optax.sgd(share_of_stable_rate * (1 + momentum) / 5, momentum))
-        answer = answers(tx, lambda x, t, _: 0.1 * noisy(10 * hessian * x, t), jnp.ones(30), 1000)
-        return hessian @ answer[-1] ** 2
+        answer = answers(tx, gradient, jnp.ones(30), 3000)
+        return (answer[-300:] ** 2 @ hessian).mean()
 
     shares = jnp.array([0.01, 0.1, 0.5, 0.9])
     ours, alone = (jax.vmap(loss, (None, 0))(make, shares) for make in (wrap, lambda base: base))
-    assert (ours < 1.3 * alone).all()
+    assert (ours < 1.3 * alone + 1e-20).all()

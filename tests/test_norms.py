@@ -24,7 +24,7 @@ def test_packing_joins_small_leaves_of_one_dtype_and_keeps_entries_aligned():
     assert norms.sum_of(jnp.multiply, left, right) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+@pytest.mark.parametrize("scale", [1e-30, 1e-20, 1e-12, 1e-11, 1.0, 1e17, 1e18, 1e30])
 def test_a_norm_is_right_at_any_scale(scale):
     expected = scale * np.linalg.norm(flat(tree(0)))
     found = norms.norm([scale * leaf for leaf in tree(0)]).value

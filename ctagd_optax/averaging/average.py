@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ctagd_optax.averaging.damping import Damping, Reading
 from ctagd_optax.averaging.window import Window
 from ctagd_optax.common import norms, rounding, trees
 from ctagd_optax.common.trees import Tree, like
@@ -29,17 +30,20 @@ class Average(NamedTuple):
     asked: Tree  # y as the last update meant it to be.
     lag: jax.Array  # The share of the way from y back to `previous` at which x lies.
     window: Window
+    damping: Damping
 
     @classmethod
     def start(cls, params: Tree) -> "Average":
         lag = jnp.zeros((), trees.wide_dtype(params))
-        return cls(trees.new_buffer(params), trees.new_buffer(params), lag, Window.start(params))
+        buffers = trees.new_buffer(params), trees.new_buffer(params)
+        return cls(*buffers, lag, Window.start(params), Damping.start(params))
 
     def safe_pull(self, pull: ArrayLike) -> jax.Array:
-        """The pull of a short window would undo the damping of a base with momentum."""
+        """It comes in slowly, since a short window takes most damping and measures it worst."""
         pull = jnp.minimum(like(pull, self.lag), 0.99)  # At 1, y would not move.
-        allowed = jnp.minimum(self.window.age / FULL_PULL_AGE, 1) ** 2
-        return pull * allowed / (1 - pull + pull * allowed)
+        lead = pull / (1 - pull) * jnp.minimum(self.window.age / FULL_PULL_AGE, 1) ** 2
+        lead *= self.damping.allowed
+        return lead / (1 + lead)
 
     def locate(self, params: Tree, pull: ArrayLike) -> Points:
         def reached(param: jax.Array, asked: jax.Array, previous: jax.Array) -> jax.Array:
@@ -64,14 +68,14 @@ class Average(NamedTuple):
         return jax.tree.map(choose, answer, params, self.asked, self.previous)
 
     def advance(
-        self, points: Points, grads: Tree, steps: Tree, pull: jax.Array, power: ArrayLike
+        self, points: Points, steps: Tree, reading: Reading, pull: jax.Array, power: ArrayLike
     ) -> "Average":
         """Takes in the base's `steps` from z.
 
         An update at which the base stands still, to skip or to accumulate, is not averaged in.
         """
         x, y, _ = points
-        length = norms.rough_norm(steps)
+        length = norms.root(reading.step_square)
         share = jnp.where(length != 0, self.window.share(power), 0)
         # The next y lies this share of the way from x to the next z.
         reach = 1 - pull * (1 - share)
@@ -80,11 +84,10 @@ class Average(NamedTuple):
             drift = like(share * pull / (1 - pull), y) * trees.gap(y, x)
             return y + (drift + like(reach, y) * like(step, y))
 
-        # A frozen entry has y = x, and so no say, whatever it and its gradient hold.
-        slope = norms.finite_sum_of(lambda g, x, y: like(g, y) * (y - x), grads, x, y)
-        window = self.window.after(length, slope, share)
+        window = self.window.after(length, reading.slope, share)
         asked = jax.tree.map(next_query, x, y, steps)
-        moved = Average(x, asked, 1 - share / reach, window)
+        damping = self.damping.after(reading, pull, reach, share)
+        moved = Average(x, asked, 1 - share / reach, window, damping)
         return moved.shortened(jnp.where(length != 0, window.kept, 1))
 
     def shortened(self, kept: jax.Array) -> "Average":

@@ -7,6 +7,7 @@ import optax
 from jax.typing import ArrayLike
 
 from ctagd_optax.averaging.average import Average, Points
+from ctagd_optax.averaging.damping import Reading
 from ctagd_optax.common import checks, extra_arguments, norms, states
 from ctagd_optax.common.drops import Drops
 from ctagd_optax.common.trees import Tree
@@ -43,7 +44,8 @@ def averaged(
         base: The optimizer. It sees its own iterate as `params`, and any extra arguments.
             `adaptive_vr` and `anytime_vr` average for themselves, and are returned as they are.
         pull: How far `params` is from the base's iterate towards the average, from 0 to below 1.
-            It comes in over the first 500 updates.
+            It comes in over the first 500 updates, and is held back if it would make a base with
+            much momentum swing.
         weight_power: Iterate t has a weight of about t**`weight_power`.
 
     Returns:
@@ -111,6 +113,7 @@ def _step(
     pull: jax.Array,
     power: ArrayLike,
 ) -> tuple[Tree, AveragedState]:
-    average = state.average.advance(points, grads, steps, pull, power)
-    drops = state.drops.after(norms.all_finite(grads))
+    reading = norms.sum_of(Reading.of, grads, points.answer, points.query, steps)
+    average = state.average.advance(points, steps, reading, pull, power)
+    drops = state.drops.after(reading.is_finite)
     return average.updates(grads, params), AveragedState(drops, average, state.base)

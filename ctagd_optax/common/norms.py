@@ -1,19 +1,23 @@
 """Sums over a whole tree, and Euclidean norms that neither overflow nor underflow.
 
 Each takes trees of one structure and a function of their entries, not a computed tree, so that
-small leaves are joined before any arithmetic.
+small leaves are joined before any arithmetic and several sums share one pass over memory.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ctagd_optax.common import trees
 from ctagd_optax.common.trees import Tree, like
 
-Entries = Callable[..., jax.Array]
+Terms = TypeVar("Terms")
+
+WORTH_AN_EXCHANGE = 2**20  # Sums over fewer entries share one exchange between devices.
 
 
 class Norm(NamedTuple):
@@ -32,71 +36,102 @@ class Norm(NamedTuple):
         return jnp.isfinite(self.scaled)
 
 
-def sum_of(term: Entries, *operands: Tree) -> jax.Array:
-    return _reduce(jnp.sum, term, operands)
+class Squares(NamedTuple):
+    """Squares at three scales, so that one of their sums is in range (Blue's algorithm)."""
+
+    shrunk: jax.Array
+    plain: jax.Array
+    grown: jax.Array
+
+    @classmethod
+    def of(cls, entries: jax.Array) -> "Squares":
+        # Saturating also stops XLA from taking the factor out of the square.
+        powers = _exponents(entries)
+        return cls._make(trees.saturate(entries * like(2.0**p, entries)) ** 2 for p in powers)
+
+    @property
+    def norm(self) -> Norm:
+        """Once summed. `scaled` is near 1."""
+        shrink, _, grow = _exponents(self.plain)
+        cases = [jnp.isinf(self.plain), self.plain < 2.0 ** (-grow * 3 / 4)]
+        size = jnp.sqrt(jnp.select(cases, [self.shrunk, self.grown], self.plain))
+        exponent = jnp.select(cases, [jnp.int32(shrink), jnp.int32(grow)])
+        limit = jnp.finfo(size.dtype).maxexp - 8
+        whole = jnp.clip(exponent - jnp.frexp(jax.lax.stop_gradient(size))[1], -limit, limit)
+        one = jnp.ones_like(size)
+        return Norm(size * jnp.ldexp(one, whole - exponent), jnp.ldexp(one, whole))
 
 
-def finite_sum_of(term: Entries, *operands: Tree) -> jax.Array:
-    """`sum_of` without what is not finite, as frozen weights may be: an entry, or a whole matrix.
-
-    On a CPU, XLA stores terms that pass through a `where`. Only a vector, which may be many leaves
-    joined, is worth that.
-    """
-
-    def finite(*leaves: jax.Array) -> jax.Array:
-        terms = term(*leaves)
-        terms = terms if terms.ndim == 1 else terms.sum()
-        return jnp.where(jnp.isfinite(terms), terms, 0)
-
-    return trees.saturate(sum_of(finite, *operands))
+def _exponents(entries: jax.Array) -> tuple[int, int, int]:
+    """Of powers of two, which round nothing."""
+    exponent = jnp.finfo(entries.dtype).maxexp * 11 // 16
+    return -exponent, 0, exponent
 
 
-def largest(term: Entries, *operands: Tree) -> jax.Array:
-    """Of the absolute values, or 0 if there are none."""
-    return _reduce(lambda leaf: jnp.max(abs(leaf), initial=0), term, operands)
+def sum_of(terms: Callable[..., Terms], *operands: Tree) -> Terms:
+    """Sums over all entries each term of `terms(*entries)`, which may be a tree of them."""
+    dtype = trees.wide_dtype(operands)
+    parts = trees.packed(*optax.tree.cast(trees.widen(operands), dtype))
+    totals = []
+    for leaves in parts or [(jnp.zeros(0, dtype),) * len(operands)]:
+        flat, structure = jax.tree.flatten(terms(*leaves))
+        totals.append(_sums([like(term, leaves[0]) for term in flat]))
+    return jax.tree.unflatten(structure, jnp.stack(totals).sum(0))
 
 
-def norm_of(term: Entries, *operands: Tree) -> Norm:
-    """Scales by a power of two, which rounds nothing."""
-    top = jax.lax.stop_gradient(largest(term, *operands))
-    narrowest = min((trees.wide_dtype(x).itemsize for x in jax.tree.leaves(operands)), default=4)
-    limit = jnp.finfo(f"float{8 * narrowest}").maxexp - 8
-    scale = jnp.ldexp(jnp.ones_like(top), -jnp.clip(jnp.frexp(top)[1], -limit, limit))
-
-    def square(*leaves: jax.Array) -> jax.Array:
-        entries = term(*leaves)
-        return jnp.square(like(scale, entries) * entries)
-
-    return Norm(jnp.sqrt(sum_of(square, *operands)), scale)
-
-
-def norm(tree: Tree) -> Norm:
-    return norm_of(lambda leaf: leaf, tree)
+def _sums(terms: list[jax.Array]) -> jax.Array:
+    """Of arrays of one shape, as a vector."""
+    first, is_sharded = terms[0], trees.mesh_of(terms) is not None
+    if is_sharded and first.size < WORTH_AN_EXCHANGE:
+        joined = jnp.stack(terms)
+    elif is_sharded or first.ndim < 2 or len(terms) == 1:
+        joined = jnp.stack([term.sum() for term in terms])
+    else:
+        # On a CPU, XLA stores the terms of separate sums, and not those of a joint one. It adds
+        # those in order, though, which is accurate over a row but not over a whole leaf.
+        zeros, add = [like(0, first)] * len(terms), functools.partial(jax.tree.map, jnp.add)
+        joined = jnp.stack(jax.lax.reduce(terms, zeros, add, [first.ndim - 1]))
+    return joined.sum(tuple(range(1, joined.ndim)))
 
 
-def distance(left: Tree, right: Tree) -> jax.Array:
-    return norm_of(lambda a, b: trees.saturate(a - like(b, a)), left, right).value
+def if_finite(term: jax.Array) -> jax.Array:
+    """Leaves out of a sum what is not finite, as frozen weights may be."""
+    return jnp.where(jnp.isfinite(term), term, 0)
 
 
-def rough_norm(tree: Tree) -> jax.Array:
-    """In one pass, so in float32 it is right only from 10⁻¹⁹ to 10¹⁹."""
-    return trees.saturate(jnp.sqrt(sum_of(jnp.square, tree)))
-
-
-def rough_distance(left: Tree, right: Tree) -> jax.Array:
-    return trees.saturate(jnp.sqrt(sum_of(lambda a, b: jnp.square(a - like(b, a)), left, right)))
+def poison(entries: jax.Array) -> jax.Array:
+    """A term whose sum is 0 just if every entry is finite."""
+    return entries - entries
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    return sum_of(lambda leaf: leaf - leaf, tree) == 0
+    return sum_of(poison, tree) == 0
+
+
+def largest(term: Callable[..., jax.Array], *operands: Tree) -> jax.Array:
+    """Of the absolute values, or 0 if there are none."""
+    dtype = trees.wide_dtype(operands)
+    parts = [abs(term(*leaves)).max(initial=0).astype(dtype) for leaves in trees.packed(*operands)]
+    return jnp.array(parts, dtype).max(initial=0)
+
+
+def norm(tree: Tree) -> Norm:
+    return sum_of(Squares.of, tree).norm
+
+
+def squared_gaps(left: jax.Array, right: jax.Array) -> Squares:
+    return Squares.of(trees.saturate(left - right))
+
+
+def distance(left: Tree, right: Tree) -> jax.Array:
+    return sum_of(squared_gaps, left, right).norm.value
+
+
+def root(square: jax.Array) -> jax.Array:
+    """The norm from a plain sum of squares: in float32 it is right only from 10⁻¹⁹ to 10¹⁹."""
+    return trees.saturate(jnp.sqrt(square))
 
 
 def mixed_rms(old: jax.Array, size: jax.Array, share: jax.Array) -> jax.Array:
     """A running root mean square, without the squares."""
     return trees.saturate(jnp.hypot(jnp.sqrt(1 - share) * old, jnp.sqrt(share) * like(size, old)))
-
-
-def _reduce(reduction: Entries, term: Entries, operands: tuple[Tree, ...]) -> jax.Array:
-    dtype = trees.wide_dtype(operands)
-    parts = [reduction(term(*leaves)).astype(dtype) for leaves in trees.packed(*operands)]
-    return reduction(jnp.stack(parts)) if parts else jnp.zeros((), dtype)

@@ -23,9 +23,10 @@ def reached(param: jax.Array, asked: jax.Array, step: jax.Array) -> jax.Array:
     But a 16-bit entry within rounding of the point asked for stands for that point: otherwise
     small steps would never add up.
     """
-    if not is_narrow(param):
-        return like(param, asked)
-    return jnp.where(is_rounding(param, asked, step), asked, like(param, asked))
+    # `asked` is named even where XLA will drop it: `jit` prunes an unused argument, and then pairs
+    # each later donated buffer with the wrong result, which costs a copy of each.
+    is_asked = is_narrow(param) and is_rounding(param, asked, step)
+    return jnp.where(is_asked, asked, like(param, asked))
 
 
 def is_narrow(param: jax.Array) -> bool:

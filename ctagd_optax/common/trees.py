@@ -60,17 +60,19 @@ def packed(*trees: Tree) -> list[tuple[jax.Array, ...]]:
     """The trees' leaves side by side, with the small ones joined end to end, ahead of a reduction.
 
     Reducing a small leaf takes several kernels, which cost more to build and launch than to run.
-    Joining sharded leaves would gather them, so those stay apart.
+    Joining sharded leaves would gather them, so those of one shape are stacked, and share one
+    exchange between the devices.
     """
-    apart, small = [], collections.defaultdict(list)
+    apart, small = [], collections.defaultdict[Any, list[Any]](list)
     for leaves in zip(*map(jax.tree.leaves, widen(trees)), strict=True):
-        if leaves[0].size >= SMALL_LEAF or mesh_of(leaves):
+        if leaves[0].size >= SMALL_LEAF:
             apart.append(leaves)
+        elif mesh_of(leaves):
+            small[tuple(map(jax.typeof, leaves))].append([leaf[None] for leaf in leaves])
         else:
-            small[tuple(leaf.dtype for leaf in leaves)].append(leaves)
+            small[tuple(leaf.dtype for leaf in leaves)].append([leaf.ravel() for leaf in leaves])
     return apart + [
-        tuple(jnp.concatenate([leaf.ravel() for leaf in part]) for part in zip(*alike, strict=True))
-        for alike in small.values()
+        tuple(map(jnp.concatenate, zip(*alike, strict=True))) for alike in small.values()
     ]
 
 

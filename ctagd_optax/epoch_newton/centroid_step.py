@@ -9,6 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from ctagd_optax.averaging.average import Average, Points
+from ctagd_optax.averaging.damping import Reading
 from ctagd_optax.averaging.window import ANNEALED
 from ctagd_optax.common import norms, trees
 from ctagd_optax.common.branching import in_place
@@ -88,15 +89,17 @@ def step(
     settings: Settings,
 ) -> tuple[Tree, CentroidState]:
     """The Newton step comes before the base's, so that a projection in the base applies to both."""
-    state, points, newton, seen = _before_base(state, grads, params, moment, settings)
+    state, pull, points, newton, seen = _before_base(state, grads, params, moment, settings)
     steps = run_base(*seen)
-    return _after_base(state, grads, params, points, newton, steps, moment.is_last, settings)
+    return _after_base(
+        state, grads, params, pull, points, newton, steps, moment.is_last, settings.weight_power
+    )
 
 
 @jax.jit
 def _before_base(
     state: CentroidState, grads: Tree, params: Tree, moment: Moment, settings: Settings
-) -> tuple[CentroidState, Points, Tree, tuple[Tree, Tree]]:
+) -> tuple[CentroidState, jax.Array, Points, Tree, tuple[Tree, Tree]]:
     state = state._replace(trust_radius=like(settings.trust_radius, state.trust_radius))
     newton_rate = like(moment.newton_rate, state.trust_radius)
     rate, restarts, newton_norm = in_place(
@@ -107,10 +110,11 @@ def _before_base(
     newton = _newton_step(state, params, rate, restarts)
     # After a restart, the past and this gradient describe a place that the step has left.
     average = state.average.shortened(jnp.where(restarts, 0, 1))
-    points = average.locate(params, average.safe_pull(settings.pull))
+    pull = average.safe_pull(settings.pull)
+    points = average.locate(params, pull)
     iterate = optax.tree.cast_like(jax.tree.map(jnp.add, points.iterate, newton), params)
-    state = state._replace(average=average, newton_norm=newton_norm)
-    return state, points, newton, (trees.zero_unless(~restarts, grads), iterate)
+    seen = trees.zero_unless(~restarts, grads), iterate
+    return state._replace(average=average, newton_norm=newton_norm), pull, points, newton, seen
 
 
 def end_epoch(
@@ -121,8 +125,10 @@ def end_epoch(
     restarts &= newton_rate > 0
     # Steps that have died away have come nearer than a noisy fit of the whole epoch can.
     is_annealed = state.average.window.recent_step < ANNEALED * state.mean_step
-    rate = jnp.where(is_annealed & ~restarts, 0, share * newton_rate)
-    return rate, restarts, norms.rough_norm(_newton_step(state, params, rate, restarts))
+    # ḡ lags the path as the average does, so a step from here takes damping from the base too.
+    onward = jnp.where(is_annealed, 0, state.average.damping.allowed)
+    rate = share * newton_rate * jnp.where(restarts, 1, onward)
+    return rate, restarts, norms.norm(_newton_step(state, params, rate, restarts)).value
 
 
 def _newton_step(state: CentroidState, params: Tree, rate: jax.Array, restarts: jax.Array) -> Tree:
@@ -139,30 +145,38 @@ def _after_base(
     state: CentroidState,
     grads: Tree,
     params: Tree,
+    pull: jax.Array,
     points: Points,
     newton: Tree,
     base_steps: Tree,
     is_last: jax.Array,
-    settings: Settings,
+    power: ArrayLike,
 ) -> tuple[Tree, CentroidState]:
     steps = jax.tree.map(lambda a, b: a + like(b, a), newton, base_steps)
-    pull = state.average.safe_pull(settings.pull)
-    average = state.average.advance(points, grads, steps, pull, settings.weight_power)
 
-    unfrozen = jax.tree.map(lambda g, step: jnp.where(step != 0, like(g, step), 0), grads, steps)
-    size = norms.norm(unfrozen)
+    def terms(g: jax.Array, x: jax.Array, y: jax.Array, step: jax.Array) -> Any:
+        return Reading.of(g, x, y, step), norms.Squares.of(_unfrozen(g, step))
+
+    reading, squares = norms.sum_of(terms, grads, points.answer, points.query, steps)
+    average = state.average.advance(points, steps, reading, pull, power)
+
+    size = squares.norm
     counts = size.is_finite & (size.scaled > 0)
     t = like(state.clock.step_in_epoch + 1, size.scaled)
-    weight = jnp.where(counts, t ** like(settings.weight_power, t), 0)
-    usable = trees.zero_unless(counts, unfrozen)
+    weight = jnp.where(counts, t ** like(power, t), 0)
+    usable = trees.zero_unless(counts, jax.tree.map(_unfrozen, grads, steps))
     share = state.regression.share(weight)
     sizes = state.sizes.observe(size.value, share)
     fit = state.regression.observe(usable, points.query, weight)
     return average.updates(grads, params), state._replace(
         clock=state.clock.tick(is_last),
-        drops=state.drops.after(norms.all_finite(grads)),
+        drops=state.drops.after(reading.is_finite),
         average=average,
         mean_step=trees.blend(state.mean_step, average.window.recent_step, share),
         regression=fit._replace(total_weight=jnp.where(is_last, 0, fit.total_weight)),
         sizes=sizes._replace(samples=jnp.where(is_last, 0, sizes.samples)),
     )
+
+
+def _unfrozen(grad: jax.Array, step: jax.Array) -> jax.Array:
+    return jnp.where(step != 0, like(grad, step), 0)

@@ -49,12 +49,11 @@ def confidence(fit: Regression, sizes: GradientSizes) -> tuple[jax.Array, jax.Ar
     def share_of_mean_square(entries: jax.Array) -> jax.Array:
         return (entries / like(sizes.overall, entries)) ** 2
 
-    def explained(covariance: jax.Array, variance: jax.Array) -> jax.Array:
+    def explained(mean: jax.Array, covariance: jax.Array, variance: jax.Array) -> list[jax.Array]:
         spread = jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).tiny))
-        return share_of_mean_square(covariance / spread)
+        return [share_of_mean_square(mean), share_of_mean_square(covariance / spread)]
 
-    by_mean = norms.sum_of(share_of_mean_square, fit.gradient)
-    by_slope = norms.sum_of(explained, fit.covariance, fit.variance)
+    by_mean, by_slope = norms.sum_of(explained, fit.gradient, fit.covariance, fit.variance)
     is_exact = abs(1 - by_mean - by_slope) < EXACT
     is_noisy = sizes.recent / sizes.overall > jnp.maximum(NOISY * jnp.sqrt(by_mean), LASTING)
     r_squared = jnp.minimum(by_slope / (1 - by_mean), 1)

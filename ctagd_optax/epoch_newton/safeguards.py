@@ -63,13 +63,14 @@ class Guarded(NamedTuple):
 
     def observe(self, grads: Tree, params: Tree, sums: SecantSums) -> "Guarded":
         """`sums` holds this step's secant, and still the point at which it began."""
-        old = sums.previous_params
-        slope = norms.finite_sum_of(lambda g, x, old: like(g, x) * (x - old), grads, params, old)
-        move = jnp.sqrt(norms.finite_sum_of(lambda x, old: (old - x) ** 2, params, old))
-        # A frozen entry has no weight, so its gradient has no say.
-        size = jnp.sqrt(
-            norms.finite_sum_of(lambda g, w: g * g * jnp.minimum(w, 1), grads, sums.weight)
-        )
+
+        def terms(g: jax.Array, x: jax.Array, old: jax.Array, weight: jax.Array) -> list[jax.Array]:
+            # A frozen entry has no weight, so its gradient has no say.
+            products = g * (x - old), (x - old) ** 2, g * g * jnp.minimum(weight, 1)
+            return [norms.if_finite(product) for product in products]
+
+        slope, *squares = norms.sum_of(terms, grads, params, sums.previous_params, sums.weight)
+        move, size = map(norms.root, squares)
         total = DISCOUNT * self.slope + slope
         error = jnp.hypot(DISCOUNT * self.slope_error, slope)
         # An unstable direction has taken over, so older slopes, however steep, are void.

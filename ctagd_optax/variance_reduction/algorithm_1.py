@@ -102,9 +102,9 @@ def step(
     state = _resumed(state, n, b, budget)
     at, count = functools.partial(is_in, state.stage), state.samples.gradients
     number = functools.partial(like, leaf=state.step_length)
-    is_finite = norms.all_finite(grads)
+    query, grad_norm = state.query.arrive(params, grads, (count > 0) & ~state.is_done)
+    here, is_finite = query.here(params), grad_norm.is_finite
     usable = trees.zero_unless(is_finite, trees.widen(grads))
-    query, here = state.query.arrive(params, (count > 0) & ~state.is_done)
 
     # The direct rounds end for good when two gradients at one point differ.
     is_test = at(Stage.TEST) & is_finite & state.estimator.is_holding

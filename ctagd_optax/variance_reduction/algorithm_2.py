@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ctagd_optax.common import norms, trees
+from ctagd_optax.common import trees
 from ctagd_optax.common.branching import in_place
 from ctagd_optax.common.drops import Drops
 from ctagd_optax.common.trees import Tree, like
@@ -111,10 +111,9 @@ def step(
     state: Algorithm2State, grads: Tree, params: Tree, step_scale: ArrayLike, same_sample: ArrayLike
 ) -> tuple[Tree, Algorithm2State]:
     at, count = functools.partial(is_in, state.stage), state.samples.gradients
-    grad_norm = norms.norm(grads)
-    is_finite = grad_norm.is_finite
+    query, grad_norm = state.query.arrive(params, grads, count > 0)
+    here, is_finite = query.here(params), grad_norm.is_finite
     usable = trees.zero_unless(is_finite, trees.widen(grads))
-    query, here = state.query.arrive(params, count > 0)
     storm, adagrad = state.storm, state.adagrad
 
     # STORM, with η_t = β_t = t^(−2/3). R_V weights x^V_t by η_t.

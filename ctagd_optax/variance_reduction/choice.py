@@ -92,7 +92,7 @@ class Choice(NamedTuple):
         ), wins
 
     def steer(self, turn: Turn, onward: Tree, average: Tree, random: Tree) -> Tree:
-        is_lost = norms.rough_distance(self.origin, self.parked) > RADIUS
+        is_lost = norms.distance(self.origin, self.parked) > RADIUS
         point = trees.where(turn.returns, trees.where(is_lost, self.origin, self.parked), onward)
         point = trees.where(turn.between, random, point)
         return trees.where(turn.leaves | turn.is_last, average, point)

@@ -25,7 +25,7 @@ class Estimator(NamedTuple):
         """A pair is dropped whole unless both its gradients are finite and share their sample."""
         return self.is_holding & is_finite & jnp.asarray(same_sample, bool)
 
-    def observe(self, grads: Tree, beta: ArrayLike, closes: jax.Array) -> "Estimator":
+    def observe(self, grads: Tree, beta: ArrayLike, closes: ArrayLike) -> "Estimator":
         """v = (1 − β)·v + β·g; if g `closes` a pair, STORM's v = g + (1 − β)·(v − g_old)."""
 
         def estimate(value: jax.Array, held: jax.Array, grad: jax.Array) -> jax.Array:

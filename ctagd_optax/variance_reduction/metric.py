@@ -56,7 +56,7 @@ class Metric(NamedTuple):
     def direction(self, estimate: jax.Array, shares: jax.Array) -> jax.Array:
         """One leaf of the estimate over its RMS, held to 1 in case gradients have just grown."""
         relative = _over(estimate, jnp.maximum(self.size, SMALLEST))
-        return jnp.clip(relative / (jnp.sqrt(shares) + FLOOR), -1, 1)
+        return jnp.clip(relative * jax.lax.rsqrt(shares + FLOOR**2), -1, 1)
 
 
 def _over(leaf: jax.Array, size: jax.Array) -> jax.Array:

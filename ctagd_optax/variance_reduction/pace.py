@@ -67,6 +67,11 @@ class Pace(NamedTuple):
         )
 
 
+def first_distance(square: jax.Array, entries: jax.Array) -> jax.Array:
+    """From the sum of squares of the weights that have a gradient."""
+    return jnp.clip(FIRST_SHARE * jnp.sqrt(square / jnp.maximum(entries, 1)), SHORTEST, 1e9)
+
+
 def in_band(length: jax.Array, t: jax.Array, order: jax.Array) -> jax.Array:
     """The paper's steps have the length t**−`order`."""
     return jnp.clip(length, t**-order / BAND, t**-order * BAND)

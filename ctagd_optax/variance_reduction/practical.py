@@ -16,6 +16,7 @@ from ctagd_optax.averaging.window import Window
 from ctagd_optax.common import norms, trees
 from ctagd_optax.common.branching import in_place
 from ctagd_optax.common.drops import Drops
+from ctagd_optax.common.norms import Norm
 from ctagd_optax.common.trees import Tree, like
 from ctagd_optax.variance_reduction import pace, phases
 from ctagd_optax.variance_reduction.candidates import Reservoir, Validation
@@ -106,15 +107,40 @@ class PracticalState(NamedTuple):
 
 
 class _Visit(NamedTuple):
-    """One gradient, clipped or else zeroed if it is not finite, and where it was taken."""
+    """One gradient, and where it was taken.
 
-    here: Tree
-    grads: Tree
+    The trees are worked out where they are used, since a branch stores those that it closes over.
+    """
+
+    query: Query
+    params: Tree
+    given: Tree
+    clip: jax.Array  # The factor on it.
     size: jax.Array
     is_finite: jax.Array
     t: jax.Array  # From 1.
     step_scale: jax.Array
     multiplier: jax.Array  # On the step: `step_scale` and the final decay.
+
+    @property
+    def here(self) -> Tree:
+        return self.query.here(self.params)
+
+    @property
+    def grads(self) -> Tree:
+        """Clipped, or zeros if it is not finite."""
+        return trees.scale(self.clip, trees.zero_unless(self.is_finite, trees.widen(self.given)))
+
+
+class _Sums(NamedTuple):
+    """Over the tree, with x₁ the first point and s an entry's share of the gradient's RMS."""
+
+    slope: jax.Array  # ⟨g, x − average⟩.
+    descent: jax.Array  # ⟨g, x₁ − x⟩.
+    spread: jax.Array  # Σ s·|x − x₁|,
+    square_spread: jax.Array  # and Σ s·|x − x₁|².
+    square_lead: jax.Array  # ‖x − average‖².
+    square_direction: jax.Array
 
 
 @functools.partial(jax.jit, static_argnames="budget")
@@ -130,14 +156,16 @@ def step(
 ) -> tuple[Tree, PracticalState]:
     """`decayed` is like `params`, with 0 for the weights that are spared the decay."""
     before = state = _under(state, budget)
-    query, here = state.query.arrive(params, (state.samples.gradients > 0) & ~state.is_done)
+    was_asked = (state.samples.gradients > 0) & ~state.is_done
+    query, norm = state.query.arrive(params, grads, was_asked)
     state = state._replace(query=query)
-    visit = _visit(state, here, grads, step_scale, budget)
+    visit = _visit(state, params, grads, norm, step_scale, budget)
 
     state = _estimate(state, visit, same_sample)
-    state = _follow_path(state, visit)
-    state, point = _descend(state, visit, weight_decay, decayed)
-    state, point = _validate(state, visit, point, params, before.pace.stride == 0, budget)
+    sums = _sums(state, visit)
+    state = _follow_path(state, visit, sums)
+    state, point = _descend(state, visit, jnp.sqrt(sums.square_direction), weight_decay, decayed)
+    state, point = _validate(state, visit, point, before.pace.stride == 0, budget)
     state = _next_stage(state, visit.t, budget)
 
     updates, query = query.ask(point, grads, params)
@@ -160,15 +188,20 @@ def _under(state: PracticalState, budget: int | None) -> PracticalState:
 
 
 def _visit(
-    state: PracticalState, here: Tree, grads: Tree, step_scale: ArrayLike, budget: int | None
+    state: PracticalState,
+    params: Tree,
+    grads: Tree,
+    norm: Norm,
+    step_scale: ArrayLike,
+    budget: int | None,
 ) -> _Visit:
-    norm, count = norms.norm(grads), state.samples.gradients
+    count = state.samples.gradients
     size = jnp.where(norm.is_finite, jnp.minimum(norm.value, state.metric.limit), 0)
-    factor = jnp.where(norm.is_finite & (size < norm.value), size / norm.value, 1)
-    usable = trees.scale(factor, trees.zero_unless(norm.is_finite, trees.widen(grads)))
+    clip = jnp.where(norm.is_finite & (size < norm.value), size / norm.value, 1)
     scale = like(step_scale, size)
     multiplier = scale * phases.decay(count, budget, size.dtype)
-    return _Visit(here, usable, size, norm.is_finite, like(count, size) + 1, scale, multiplier)
+    t = like(count, size) + 1
+    return _Visit(state.query, params, grads, clip, size, norm.is_finite, t, scale, multiplier)
 
 
 def _betas(state: PracticalState, t: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -185,34 +218,45 @@ def _estimate(state: PracticalState, visit: _Visit, same_sample: ArrayLike) -> P
     mixes = at(Stage.ADAGRAD, Stage.TEST) & visit.is_finite
     is_baseline = mixes & (state.phase.path_end - state.samples.gradients <= BASELINE_STEPS)
     is_first = mixes & (state.metric.seen < 3)  # A zero head hides the layers below it, once.
-
-    def measure(_: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        fresh = trees.where(closes, estimator.held, visit.grads)
-        gaps = norms.distance(fresh, estimator.value), norms.distance(estimator.held, visit.grads)
-        return *gaps, jnp.maximum(
-            state.pace.distance, jnp.where(is_first, _first_distance(visit), 0)
-        )
-
-    zero = jnp.zeros_like(visit.t)
-    residual, gap, distance = in_place(
-        closes | is_test | is_baseline | is_first, measure, (zero, zero, state.pace.distance)
-    )
-    storm = trees.where(is_baseline, state.storm.after_momentum(residual), state.storm)
+    holds = at(Stage.DIRECT, Stage.STORM_OPEN) & visit.is_finite
+    share = jnp.where(holds, 1, state.validation.share(at(Stage.VALIDATE) & visit.is_finite))
 
     momentum_beta, storm_beta = _betas(state, visit.t)
     follows_storm = mixes & (state.storm.pairs > 0)
     is_spoiled = follows_storm & state.storm.fails(momentum_beta, storm_beta)
-    estimator = estimator._replace(value=trees.zero_unless(~is_spoiled, estimator.value))
+    restarts = state.metric.began_with_an_outlier(visit.size)
+    beta = jnp.maximum(momentum_beta, 1 / (state.metric.seen + 1))  # A mean, at first.
+    beta = jnp.where(mixes, jnp.where(restarts, 1, beta), 0)
+    kept = trees.zero_unless(~is_spoiled, estimator.value)
+    estimator = Estimator(kept, estimator.held, is_holding=jnp.array(False))
+    estimator = estimator.observe(visit.grads, beta, closes=False)
+
+    def terms(g: jax.Array, x: jax.Array, v: jax.Array, held: jax.Array) -> list[Any]:
+        residual = norms.squared_gaps(jnp.where(closes, held, g), v)
+        return [residual, norms.squared_gaps(held, g), jnp.where(g != 0, x, 0) ** 2, g != 0]
+
+    def rare(old: tuple[Estimator, list[jax.Array]]) -> tuple[Estimator, list[jax.Array]]:
+        estimator, grads = old[0], visit.grads
+        *gaps, square, count = norms.sum_of(
+            terms, grads, visit.here, estimator.value, estimator.held
+        )
+        found = [*(gap.norm.value for gap in gaps), pace.first_distance(square, count)]
+        estimator = estimator.observe(grads, jnp.where(closes, storm_beta, 0), closes)
+        return estimator.hold(grads, share), found
+
+    estimator, (residual, gap, first_distance) = in_place(
+        closes | is_test | is_baseline | is_first | (share > 0),
+        rare,
+        (estimator, [jnp.zeros_like(visit.t)] * 3),
+    )
+    residual = jnp.where(beta < 1, residual / (1 - beta), 0)  # As it was before g was mixed in.
+    storm = trees.where(is_baseline, state.storm.after_momentum(residual), state.storm)
     storm = trees.where(follows_storm, optax.tree.zeros_like(storm), storm)
-    restarts = mixes & state.metric.began_with_an_outlier(visit.size)
-    momentum_beta = jnp.maximum(momentum_beta, 1 / (state.metric.seen + 1))  # A mean, at first.
-    beta = jnp.select([restarts, closes, mixes], [zero + 1, storm_beta, momentum_beta])
-    holds = at(Stage.DIRECT, Stage.STORM_OPEN) & visit.is_finite
-    share = jnp.where(holds, 1, state.validation.share(at(Stage.VALIDATE) & visit.is_finite))
+    distance = jnp.maximum(state.pace.distance, jnp.where(is_first, first_distance, 0))
     return state._replace(
         drops=state.drops.after(visit.is_finite),
         pace=state.pace._replace(distance=distance),
-        estimator=estimator.observe(visit.grads, beta, closes).hold(visit.grads, share),
+        estimator=estimator,
         metric=state.metric.observe(visit.grads, visit.size, mixes),
         is_noisy=state.is_noisy | (is_test & (gap > 1e-3 * visit.size / jnp.sqrt(visit.t))),
         storm=trees.where(closes, storm.after_pair(residual, gap), storm),
@@ -220,30 +264,25 @@ def _estimate(state: PracticalState, visit: _Visit, same_sample: ArrayLike) -> P
     )
 
 
-def _first_distance(visit: _Visit) -> jax.Array:
-    """A small share of the RMS of the weights that have a gradient."""
-    size = norms.norm_of(lambda g, x: jnp.where(g != 0, x, 0), visit.grads, visit.here).value
-    count = norms.sum_of(lambda g: like(g != 0, g), visit.grads)
-    return jnp.clip(pace.FIRST_SHARE * size / jnp.sqrt(jnp.maximum(count, 1)), pace.SHORTEST, 1e9)
+def _sums(state: PracticalState, visit: _Visit) -> _Sums:
+    def terms(g: Any, x: Any, average: Any, origin: Any, shares: Any, v: Any) -> _Sums:
+        lead, way = x - average, x - origin
+        spread, direction = jnp.sqrt(shares) * abs(way), state.metric.direction(v, shares)
+        return _Sums(g * lead, -g * way, spread, spread * abs(way), lead**2, direction**2)
+
+    points = visit.here, state.average, state.choice.origin
+    return norms.sum_of(terms, visit.grads, *points, state.metric.shares, state.estimator.value)
 
 
-def _follow_path(state: PracticalState, visit: _Visit) -> PracticalState:
+def _follow_path(state: PracticalState, visit: _Visit, sums: _Sums) -> PracticalState:
     """A new point of the path, if its gradient is finite, informs the pace and both candidates."""
     count, metric, old = state.samples.gradients, state.metric, state.pace
     is_new = is_in(state.stage, Stage.ADAGRAD, Stage.TEST, Stage.STORM_CLOSE) & visit.is_finite
 
-    def slope_from(point: Tree) -> jax.Array:
-        slope = norms.sum_of(lambda g, x, p: g * (x - p), visit.grads, visit.here, point)
-        return jnp.nan_to_num(slope)
-
-    def spread(power: int) -> jax.Array:
-        trio = metric.shares, visit.here, state.choice.origin
-        return norms.sum_of(lambda s, x, origin: jnp.sqrt(s) * abs(x - origin) ** power, *trio)
-
     # The steps sum to about Σ η·g over the RMS, which spares a buffer for that sum.
-    gradient_sum = metric.size * spread(1)
-    travelled = jnp.where(gradient_sum > 0, spread(2) / spread(1), 0)
-    slope, descent = slope_from(state.average), -slope_from(state.choice.origin)
+    gradient_sum = metric.size * sums.spread
+    travelled = jnp.where(gradient_sum > 0, sums.square_spread / sums.spread, 0)
+    slope, descent, lead = map(jnp.nan_to_num, (sums.slope, sums.descent, sums.square_lead))
     new = old.after(
         descent, gradient_sum, travelled, slope, state.window.lags, visit.t, visit.multiplier
     )
@@ -253,7 +292,9 @@ def _follow_path(state: PracticalState, visit: _Visit) -> PracticalState:
     is_feasible = state.choice.is_feasible & ~(is_new & is_untested)
 
     share = jnp.where(is_new & (state.leash < 1), state.window.share(WEIGHT_POWER), 0)
-    travel = share * norms.rough_distance(state.average, visit.here) * jnp.sqrt(visit.t)
+    # This also shows XLA that the sums come before the average is overwritten, which spares a copy.
+    share = jnp.where(jnp.isnan(sums.square_lead), 0, share)
+    travel = share * norms.root(lead) * jnp.sqrt(visit.t)
     window = state.window.after(old.stride * visit.step_scale, slope, share)
     return state._replace(
         pace=trees.where(is_new & ~state.phase.is_storm & (old.stride > 0), new, old),
@@ -271,7 +312,7 @@ def _reach(state: PracticalState) -> jax.Array:
 
 
 def _descend(
-    state: PracticalState, visit: _Visit, weight_decay: ArrayLike, decayed: Tree
+    state: PracticalState, visit: _Visit, size: jax.Array, weight_decay: ArrayLike, decayed: Tree
 ) -> tuple[PracticalState, Tree]:
     """The path's next point: a step along v in the metric, or a retreat towards the average."""
     at, metric, value = functools.partial(is_in, state.stage), state.metric, state.estimator.value
@@ -280,7 +321,6 @@ def _descend(
     is_stuck = (state.drops.in_a_row > 1) & ~at(Stage.VALIDATE)
     found = trees.where(is_stuck & (state.drops.in_a_row == 2), state.pace.backed_off(), state.pace)
 
-    size = jnp.sqrt(norms.sum_of(lambda v, s: metric.direction(v, s) ** 2, value, metric.shares))
     length, is_storm = found.rate(visit.t) * size, state.phase.is_storm
     stride = trees.blend(found.stride, length, jnp.where(moves & ~is_storm, 0.1, 0))
     length = jnp.where(is_storm, jnp.minimum(length, pace.STORM_STRIDE * stride), length)
@@ -304,7 +344,6 @@ def _validate(
     state: PracticalState,
     visit: _Visit,
     point: Tree,
-    params: Tree,
     is_first: jax.Array,
     budget: int | None,
 ) -> tuple[PracticalState, Tree]:
@@ -315,7 +354,7 @@ def _validate(
     def rare(old: tuple[Tree, Tree, Reservoir, Choice]) -> tuple[Tree, Tree, Reservoir, Choice]:
         point, average, reservoir, choice = old
         reservoir = reservoir.take(visit.here, count)
-        choice = choice.note(turn, visit.here, point, params, average)
+        choice = choice.note(turn, visit.here, point, visit.params, average)
         choice, wins = choice.judge(turn, state.validation, state.estimator.held, reservoir)
         average = trees.where(wins, reservoir.point, average)
         return choice.steer(turn, point, average, reservoir.point), average, reservoir, choice

@@ -1,6 +1,6 @@
 """Steering `params` to the point at which a method wants its next gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +19,23 @@ class Query(NamedTuple):
         dtype = trees.wide_dtype(params)
         return cls(trees.new_buffer(params), jnp.zeros((), dtype), jnp.zeros((), dtype))
 
-    def arrive(self, params: Tree, was_asked: jax.Array) -> tuple["Query", Tree]:
-        """Returns the current point too, with 0 for any frozen entry that is not finite."""
+    def here(self, params: Tree) -> Tree:
+        """The current point, with 0 for any frozen entry that is not finite."""
 
         def reached(param: jax.Array, asked: jax.Array) -> jax.Array:
             return jnp.where(jnp.isfinite(param), rounding.reached(param, asked, self.hop), 0)
 
-        here = jax.tree.map(reached, params, self.point)
-        drift = jnp.where(was_asked, norms.rough_distance(self.point, here), self.drift)
-        return self._replace(drift=drift), here
+        return jax.tree.map(reached, params, self.point)
+
+    def arrive(self, params: Tree, grads: Tree, was_asked: jax.Array) -> tuple["Query", norms.Norm]:
+        """Notes the drift, and from the same pass returns the gradient's norm."""
+
+        def terms(x: jax.Array, asked: jax.Array, grad: jax.Array) -> Any:
+            return (x - asked) ** 2, norms.Squares.of(grad)
+
+        gap, squares = norms.sum_of(terms, self.here(params), self.point, grads)
+        drift = jnp.where(was_asked, like(norms.root(gap), self.drift), self.drift)
+        return self._replace(drift=drift), squares.norm
 
     def ask(self, point: Tree, grads: Tree, params: Tree) -> tuple[Tree, "Query"]:
         """The updates that take `params` to `point`."""
@@ -39,5 +47,5 @@ class Query(NamedTuple):
 
 
 def for_params(point: Tree, params: Tree) -> Tree:
-    """`point`, with the entries that `Query.arrive` set to 0 as `params` has them."""
+    """`point`, with the entries that `Query.here` set to 0 as `params` has them."""
     return jax.tree.map(lambda x, p: jnp.where(jnp.isfinite(p), x, like(p, x)), point, params)

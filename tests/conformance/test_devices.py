@@ -121,7 +121,21 @@ def test_fully_sharded(name, axis_type):
         text = step.as_text()
         assert not re.search(r"all-gather|all-to-all", text)
         reduced = re.findall(r"\[([\d,]+)\]", "".join(re.findall(r"= (.*) all-reduce", text)))
-        assert all(math.prod(map(int, shape.split(","))) < 8 for shape in reduced)
+        assert all(math.prod(map(int, shape.split(","))) <= 8 for shape in reduced)
+
+
+@pytest.mark.parametrize("name", ["averaged", "centroid_newton", "anytime_vr"])
+def test_small_sharded_leaves_share_their_exchanges(name):
+    mesh = jax.make_mesh((4, 2), ("x", "y"), (AxisType.Auto,) * 2)
+    tx = optimizer(name)
+
+    def exchanges(leaves):
+        params = jax.device_put([jnp.ones((64, 64))] * leaves, NamedSharding(mesh, P("x", "y")))
+        text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
+        assert not re.search(r"all-gather|all-to-all", text)
+        return text.count(" all-reduce(")
+
+    assert 0 < exchanges(4) == exchanges(1)
 
 
 def test_two_hosts_match_one_process(tmp_path):

@@ -137,9 +137,9 @@ def test_lowers_for_tpu_and_cuda_without_callbacks(name):
 
 # On a CPU. docs/benchmark-cost.md says where they come from.
 TEMPORARY_COPIES = dict.fromkeys(IN_A_BASIS, 13) | {
-    "centroid_newton": 4.5,
-    "adaptive_vr": 8,
-    "anytime_vr": 8,
+    "centroid_newton": 2,
+    "adaptive_vr": 2,
+    "anytime_vr": 2,
     "adaptive_vr-paper": 3.25,
     "anytime_vr-paper": 4.5,
     "normalized_storm": 3,
@@ -168,8 +168,12 @@ def test_an_update_has_few_branches_and_a_bounded_scratch_space(name, lanes):
         x for x in re.findall(r" (?:while|conditional)\(.*", top_level) if "trip_count" not in x
     ]
     assert len(branches) <= (1 if name in IN_A_BASIS else 3)
-    copies = compiled.memory_analysis().temp_size_in_bytes / sum(4 * leaf.size for leaf in params)
-    assert copies < TEMPORARY_COPIES.get(name, 1.25) + 0.05  # The rest is scalars and partial sums.
+    memory = compiled.memory_analysis()
+    copies = memory.temp_size_in_bytes / sum(4 * leaf.size for leaf in params)
+    allowed = 5 if lanes and name.endswith("_vr") else TEMPORARY_COPIES.get(name, 1.25)
+    assert copies < allowed + 0.05  # The rest is scalars and partial sums.
+    # Every buffer is overwritten in place, so none is allocated anew.
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 4096
 
 
 @pytest.mark.parametrize("name", ["eigentune", "averaged"])
