@@ -40,6 +40,7 @@ def scale_by_eigentune(
         slow_weight: The weight of the long momentum beside the short one.
         curvature_power: Steps go as the measured curvature to minus this power; 0 turns it off.
         turn_every: The updates between two turns of the bases, which also measure the curvature.
+            The gap starts at 1, and grows to this by 1 in every 40 updates.
         stacked_axes: How many leading axes of a leaf count layers, as under `scan`: a number, a
             prefix of the params' tree, or a function from the params to one. `None` is a guess
             from the shape.

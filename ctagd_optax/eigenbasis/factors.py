@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from ctagd_optax.common.trees import blend
 from ctagd_optax.eigenbasis.sides import Side
+from ctagd_optax.eigenbasis.spectrum import flattened
 
 BAND = 10.0  # A gradient counts as at most this many times larger or smaller than the usual one.
 OUTLIER = 100.0  # One that is this many times larger counts as a usual one.
@@ -49,10 +50,9 @@ class Factors(NamedTuple):
         if gradient.shape[0] < gradient.shape[1]:  # The longer side may have no floor to speak of.
             return self._transposed().observe(gradient.T, share)._transposed()
         mean_square = jnp.mean(gradient**2)
-        across = self.columns.scaled(gradient.T, self.columns.whitening).T
-        rows, _ = self.rows.observe(across, mean_square, share)
-        across = rows.scaled(gradient, rows.whitening).T
-        columns, squares = self.columns.observe(across, mean_square, share)
+        gradient = self.rows.rotated(self.columns.rotated(gradient.T).T)
+        rows, _ = self.rows.observe(self.columns.whitened(gradient.T).T, mean_square, share)
+        columns, squares = self.columns.observe(rows.whitened(gradient).T, mean_square, share)
         level = blend(self.level, jnp.mean(squares * columns.whitening**2), share)
         return Factors(rows, columns, level, self.unit)
 
@@ -68,7 +68,7 @@ class Factors(NamedTuple):
         return self._replace(rows=self.rows.turned(), columns=self.columns.turned())
 
     def direction(self, momentum: jax.Array, gain: jax.Array, power: jax.Array) -> jax.Array:
-        """gain·(h_i·h_j)^(−power)·momentum / S, with an RMS of at most 1."""
+        """gain·(h_i·h_j)^(−power)·momentum / S, flattened, and with an RMS of at most 1."""
 
         def factors(side: Side) -> jax.Array:
             tuning = _relative_curvature(side) ** -power
@@ -76,8 +76,7 @@ class Factors(NamedTuple):
 
         step = self._scaled(momentum, gain * factors(self.rows), factors(self.columns))
         # An entry that has never had a gradient stays put, whatever the basis mixes it with.
-        step = jnp.where(momentum == 0, 0, step)
-        return step * jax.lax.rsqrt(jnp.maximum(jnp.mean(step**2), 1))
+        return _capped(jnp.where(momentum == 0, 0, flattened(_capped(step))))
 
     def curvature(self) -> jax.Array:
         """The diagonal of the modelled Hessian, in the gradient's and the weights' own units."""
@@ -94,6 +93,10 @@ class Factors(NamedTuple):
 
     def _transposed(self) -> "Factors":
         return self._replace(rows=self.columns, columns=self.rows)
+
+
+def _capped(step: jax.Array) -> jax.Array:
+    return step * jax.lax.rsqrt(jnp.maximum(jnp.mean(step**2), 1))
 
 
 def slope(covariance: jax.Array, variance: jax.Array) -> jax.Array:

@@ -31,9 +31,7 @@ class Side(NamedTuple):
     variance: jax.Array  # Of the displacement.
     basis: jax.Array | None  # Q.
     moment: jax.Array | None  # C, the gradient's second moment within the basis.
-    sketch: (
-        jax.Array | None
-    )  # For a partial basis: the whole second moment times Q, since it turned.
+    sketch: jax.Array | None  # If Q is partial, the whole second moment times Q since it turned.
 
     @classmethod
     def start(cls, length: int, other: int, dtype: jnp.dtype) -> "Side":
@@ -62,6 +60,15 @@ class Side(NamedTuple):
         excess = factors[: self.basis.shape[1], None] - factors[-1]
         return self.basis @ (excess * (self.basis.T @ matrix)) + factors[-1] * matrix
 
+    def rotated(self, matrix: jax.Array) -> jax.Array:
+        """`matrix` in a whole basis, where scaling it takes no products; else as it is."""
+        return self.basis.T @ matrix if self.basis is not None and self.sketch is None else matrix
+
+    def whitened(self, rotated: jax.Array) -> jax.Array:
+        if self.sketch is None:
+            return self.whitening[:, None] * rotated
+        return self.scaled(rotated, self.whitening)
+
     def diagonal(self, factors: jax.Array) -> jax.Array:
         """The diagonal of the matrix that `scaled` multiplies by."""
         if self.basis is None:
@@ -72,7 +79,7 @@ class Side(NamedTuple):
     def observe(
         self, gradient: jax.Array, mean_square: jax.Array, share: jax.Array
     ) -> tuple["Side", jax.Array]:
-        """Takes in `gradient`, rescaled to `mean_square`. Also returns its squares per direction.
+        """Takes in a rotated `gradient`, at `mean_square`. Also returns its squares per direction.
 
         The other side has whitened it, which blows up a gradient in a direction that was idle.
         """
@@ -81,7 +88,7 @@ class Side(NamedTuple):
         if self.basis is None:
             squares = self._products(gradient, gradient)
         elif sketch is None:
-            moment = self.basis.T @ (gradient @ gradient.T / columns) @ self.basis
+            moment = gradient @ gradient.T / columns
             squares = jnp.maximum(jnp.diagonal(moment), 0)
         else:
             within = self.basis.T @ gradient

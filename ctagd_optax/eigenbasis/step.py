@@ -15,7 +15,7 @@ from ctagd_optax.eigenbasis import placement
 from ctagd_optax.eigenbasis.factors import Factors, relative_slopes
 from ctagd_optax.eigenbasis.layout import Group, Layout
 
-EARLY_UPDATES = 40  # The bases turn at each of these, and the curvature is not used yet.
+EARLY_UPDATES = 40  # The curvature is not used in these. Each such stretch spaces the turns by 1.
 CURVATURE_SHARE = 0.15  # Of the newest measurement.
 MATRIX_LIMITS = (1 / 2, 2.0)  # On a matrix's curvature over that of all of them.
 
@@ -114,11 +114,10 @@ def _update(
         factors = _each(Factors.measure, factors, displacement, change, shared=[CURVATURE_SHARE])
         return _each(Factors.turned, factors)
 
-    is_early = count <= EARLY_UPDATES
-    is_due = is_early | (count % jnp.asarray(settings.turn_every, jnp.int32) == 0)
-    factors = branch(is_finite & is_due, retune, factors)
+    gap = jnp.clip(-(-count // EARLY_UPDATES), 1, jnp.asarray(settings.turn_every, jnp.int32))
+    factors = branch(is_finite & (count % gap == 0), retune, factors)
 
-    power = jnp.where(is_early, 0, power)
+    power = jnp.where(count <= EARLY_UPDATES, 0, power)
     weight = slow_weight * (1 - b3**t)
     momentum = layout.stack(jax.tree.map(jnp.add, fast, trees.scale(weight, slow)))
     gains = trees.scale(jnp.where(is_finite, 1, 0), _gains(factors, 2 * power))

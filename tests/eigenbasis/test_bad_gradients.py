@@ -89,10 +89,11 @@ def test_no_stream_gives_a_long_step_or_a_skewed_basis(stretches, seed):
 
 def test_rows_that_never_have_a_gradient_stay_put():
     used = np.arange(SHAPE[0])[:, None] % 2
+    signs = np.random.default_rng(1).choice(np.float32([-1, 1]), SHAPE)
 
     def gradient(w, t, _):
-        return used * (w - 3 + jnp.asarray(NOISE)[t])
+        return used * (w - 3 * signs + jnp.asarray(NOISE)[t])
 
     params = run(co.eigentune(0.01, weight_decay=0.0), gradient, jnp.zeros(SHAPE), 60).params
     assert not params[::2].any()
-    assert params[1::2].mean() > 0.3
+    assert (signs * params)[1::2].mean() > 0.3

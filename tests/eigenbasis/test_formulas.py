@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import ctagd_optax as co
 from ctagd_optax.eigenbasis.sides import Side
+from ctagd_optax.eigenbasis.spectrum import flattened
 from tests.driving import assert_close, run
 from tests.reference import eigentune as reference
 
@@ -25,7 +26,7 @@ def covariance(rng, eigenvalues):
 def test_follows_the_transcription(shape, ranks, transposed):
     rng = np.random.default_rng(0)
     left, right = (covariance(rng, np.geomspace(0.2, 3, n)) for n in shape)
-    noise, start = rng.normal(size=(70, *shape)), rng.normal(size=shape)
+    noise, start = rng.normal(size=(90, *shape)), rng.normal(size=shape)
     noise[20] *= 1e6
     noise[25] = 0
 
@@ -33,17 +34,17 @@ def test_follows_the_transcription(shape, ranks, transposed):
         return left @ (w + jnp.asarray(noise)[t]) @ right
 
     flip = jnp.transpose if transposed else jnp.asarray
-    numbers = dict(b1=0.5, b2=0.9, b3=0.93, slow_weight=0.8, curvature_power=0.6, turn_every=7)  # noqa: C408
+    numbers = dict(b1=0.5, b2=0.9, b3=0.93, slow_weight=0.8, curvature_power=0.6, turn_every=2)  # noqa: C408
     tx = co.eigentune(0.02, weight_decay=0.0, **numbers)
-    seen = run(tx, lambda w, t, _: flip(gradient(flip(w), t)), flip(start), 70).seen
-    expected = np.array(list(reference.train(gradient, start, 70, 0.02, ranks, *numbers.values())))
+    seen = run(tx, lambda w, t, _: flip(gradient(flip(w), t)), flip(start), 90).seen
+    expected = np.array(list(reference.train(gradient, start, 90, 0.02, ranks, *numbers.values())))
     assert_close(jax.vmap(flip)(seen), expected, 1e-4)
 
 
 @jax.jit
 def settled(side, root):
     def step(_, side):
-        return side.observe(root, jnp.mean(root**2), jnp.float32(1))[0].turned()
+        return side.observe(side.rotated(root), jnp.mean(root**2), jnp.float32(1))[0].turned()
 
     return jax.lax.fori_loop(0, 300, step, side).basis
 
@@ -67,6 +68,16 @@ def test_a_partial_basis_reaches_the_leading_eigenvectors(seed):
     assert basis.shape == (80, 32)
     assert abs(leading.T @ basis).max(1).min() > 0.98
     assert_close(basis.T @ basis, np.eye(32))
+
+
+@seeded
+@given(seed=st.integers(0, 2**32), decades=st.floats(0, 4))
+def test_flattening_is_near_its_formula(seed, decades):
+    sigma = np.logspace(0, -decades, 24)
+    root = covariance(np.random.default_rng(seed), sigma)
+    expected = 2 * sigma / np.sqrt(1 + 2 * sigma**2 / np.mean(sigma**2))
+    found = np.linalg.eigvalsh(np.float64(flattened(jnp.float32(root))))[::-1]
+    np.testing.assert_allclose(found, expected, rtol=0.2)
 
 
 def test_curvature_is_near_the_diagonal_of_a_kronecker_hessian():

@@ -4,6 +4,8 @@ A side with a partial basis is completed by any orthogonal complement, whose dir
 their statistics.
 """
 
+import math
+
 import numpy as np
 from scipy.linalg import null_space
 
@@ -18,6 +20,20 @@ def tilt(basis, step):
 
 def polish(basis):
     return 1.5 * basis - 0.5 * basis @ basis.T @ basis
+
+
+def capped(u):
+    return u / max(1, np.sqrt(np.mean(u**2)))
+
+
+def flatten(u):
+    left, sigma, right = np.linalg.svd(u, full_matrices=False)
+    unit = np.sqrt(np.mean(sigma**2))
+    bound = np.sum((sigma / unit) ** 8) ** 0.25
+    x, weight = sigma / unit / bound**0.5, (min((1 + 2 * bound) ** 0.25, 3) - 1) / 2
+    for _ in range(2):
+        x = x + weight * (2 * x - 4.5 * x**3 + 2.5 * x**5)
+    return left * (2 * unit * np.sqrt(bound / (1 + 2 * bound)) * x) @ right
 
 
 class Side:
@@ -92,7 +108,7 @@ def train(gradient_at, theta, steps, rate, ranks, b1, b2, b3, slow_weight, power
         fast, slow = fast + s1 * (g - fast), slow + s3 * (g - slow)
         centroid = centroid + s3 * (theta - centroid)
 
-        if t <= 40 or t % every == 0:
+        if t % min(math.ceil(t / 40), every) == 0:
             moved, change = rotated(theta - centroid), rotated(g - slow) / scale()
             for side, d, e in ((rows, moved, change), (columns, moved.T, change.T)):
                 side.cov += 0.15 * (side.row_means(d * e) - side.cov)
@@ -102,6 +118,6 @@ def train(gradient_at, theta, steps, rate, ranks, b1, b2, b3, slow_weight, power
         u = rotated(fast + slow_weight * (1 - b3**t) * slow) / scale()
         if t > 40:
             u = u * np.outer(rows.tuning(power), columns.tuning(power))
-        u = u / max(1, np.sqrt(np.mean(u**2)))
+        u = capped(flatten(capped(u)))
         theta = theta - rate * rows.whole() @ u @ columns.whole().T
         yield theta
