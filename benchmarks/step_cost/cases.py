@@ -17,7 +17,6 @@ from benchmarks.step_cost.interfaces import Epoch, timed
 Shapes = list[tuple[int, ...]]
 Results = dict[str, dict[str, float]]
 SECONDS_PER_CASE = 2
-EARLY_UPDATES = 40  # Eigentune turns its bases at each of these, so a long run costs less.
 
 
 def transformer(layers: int, width: int, vocabulary: int) -> Shapes:
@@ -37,10 +36,19 @@ def take_turns(epochs: Mapping[str, Epoch], skipped: int = 1) -> Results:
     }
 
 
-def by_tree(
-    shapes: Shapes, chosen: Any = methods.DEFAULTS, dtype: Any = jnp.float32, skipped: int = 1
-) -> Results:
-    grads = interfaces.gradients(shapes, dtype)
+def host_share(tx: Any, step: Any, grads: Any) -> float:
+    """Of an update, that for which the call blocks. For the rest, the host is free to go on."""
+    params = jax.tree.map(jnp.copy, grads)
+    carry = jax.block_until_ready(step((params, tx.init(params)), grads))
+    started = time.perf_counter()
+    carry = step(carry, grads)
+    returned = time.perf_counter() - started
+    jax.block_until_ready(carry)
+    return returned / (time.perf_counter() - started)
+
+
+def by_tree(shapes: Shapes, chosen: Any = methods.DEFAULTS) -> Results:
+    grads = interfaces.gradients(shapes)
     size, facts, epochs = optax.tree.size(grads[0]), {}, {}
     for name, tx in chosen.items():
         seconds, step = timed(interfaces.compiled_step, tx, grads[0])
@@ -48,13 +56,14 @@ def by_tree(
         state = jax.tree.leaves(jax.eval_shape(tx.init, grads[0]))
         facts[name] = {
             "compile": seconds,
+            "host": host_share(tx, step, grads[0]),
             "temporary": step.memory_analysis().temp_size_in_bytes / (4 * size),
             "state": sum(leaf.size for leaf in state) / size,
             "branches": len(
                 re.findall(r" (while|conditional)\(", step.as_text().split("ENTRY")[1])
             ),
         }
-    return {name: facts[name] | times for name, times in take_turns(epochs, skipped).items()}
+    return {name: facts[name] | times for name, times in take_turns(epochs).items()}
 
 
 def by_interface(name: str, shapes: Shapes) -> Results:
@@ -67,7 +76,7 @@ def by_interface(name: str, shapes: Shapes) -> Results:
 
 
 def by_transformer(*size: int, chosen: Any = methods.MATRIX) -> Results:
-    return by_tree(transformer(*size), chosen, skipped=EARLY_UPDATES)
+    return by_tree(transformer(*size), chosen)
 
 
 TREES: dict[str, Callable[[], Results]] = {
@@ -77,10 +86,11 @@ TREES: dict[str, Callable[[], Results]] = {
     "transformer, 25 layers of width 64": lambda: by_transformer(25, 64, 512),
 }
 _SMALL: Shapes = [(32, 32)] * 10
-_LARGER: Shapes = [(160, 128)] * 10
+_LARGE: Shapes = [(320, 320)] * 10
+_EVERY = list(interfaces.INTERFACES)
 CALLS: dict[str, Callable[[], Results]] = {
     f"{name}, {size}": functools.partial(by_interface, name, shapes)
-    for size, shapes, count in (("10,000", _SMALL, None), ("200,000", _LARGER, 4))
-    for name in list(interfaces.INTERFACES)[:count]
+    for size, shapes, names in (("10,000", _SMALL, _EVERY), ("a million", _LARGE, _EVERY[:4]))
+    for name in names
 }
 CASES = TREES | CALLS

@@ -28,12 +28,12 @@ def timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def gradients(shapes: list[tuple[int, ...]], dtype: Any = jnp.float32) -> list[Tree]:
+def gradients(shapes: list[tuple[int, ...]]) -> list[Tree]:
     """Three random trees that sum to 0, so that every method sees noise."""
     rng = np.random.default_rng(0)
     a, b = ([rng.standard_normal(shape, np.float32) for shape in shapes] for _ in range(2))
     trees = a, b, [-x - y for x, y in zip(a, b, strict=True)]
-    return [{f"w{i:04}": jnp.asarray(x, dtype) for i, x in enumerate(tree)} for tree in trees]
+    return [{f"w{i:04}": jnp.asarray(x) for i, x in enumerate(tree)} for tree in trees]
 
 
 def plain_step(tx: Optimizer, carry: Any, grads: Tree) -> tuple[Tree, Any]:
