@@ -6,16 +6,14 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 
 from benchmarks import reporting
 from benchmarks.pretraining import contest, workloads
 from benchmarks.pretraining import report as pretraining_report
-from benchmarks.step_cost import cases, interfaces, methods, report
+from benchmarks.step_cost import cases, methods, report
 
 TESTS = [
     "tests/conformance/test_jax.py::test_one_compilation_with_donation_and_strict_promotion",
@@ -32,20 +30,6 @@ def run_tests() -> str:
     return f"```text\n{done.stdout}{done.stderr if done.returncode else ''}```"
 
 
-def dispatch(shapes: cases.Shapes) -> str:
-    """A call that returns early leaves the host free while the device works."""
-    grads, rows = interfaces.gradients(shapes)[0], []
-    for name, tx in (methods.DEFAULTS | methods.MATRIX).items():
-        step, params = interfaces.compiled_step(tx, grads), jax.tree.map(jnp.copy, grads)
-        carry = jax.block_until_ready(step((params, tx.init(params)), grads))
-        started = time.perf_counter()
-        carry = step(carry, grads)
-        returned = time.perf_counter() - started
-        jax.block_until_ready(carry)
-        rows.append([name, f"{returned / (time.perf_counter() - started):.0%}"])
-    return reporting.table(["", "Share of an update for which the host waits"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=reporting.RESULTS, help="the tables' folder")
@@ -58,14 +42,15 @@ def main() -> None:
         layers, width, vocabulary, chosen=methods.DEFAULTS | methods.MATRIX
     )
     parts.append(report.of_tree(f"transformer, {layers} layers of width {width}", costs))
-    parts.append(dispatch(cases.transformer(layers, width, vocabulary)))
+    waits = ([method, f"{row['host']:.0%}"] for method, row in costs.items())
+    parts.append(reporting.table(["", "Share of an update for which the host waits"], waits))
 
     name = "tiny" if on_cpu else "small"
-    size = workloads.SIZES[name]._replace(horizon=40 if on_cpu else 400)
+    size = workloads.SIZES[name]._replace(horizon=40 if on_cpu else 200)
+    tuned = reporting.load("pretraining")["rows"]["GPT"]  # For the momenta.
+    starts = {method: tuned[method]["settings"] | {"rate": size.rate} for method in contest.MAIN}
     with tempfile.TemporaryDirectory() as runs:
-        row = contest.measure(
-            workloads.gpt(size), size.horizon, size.rate, contest.MAIN, Path(runs), timed=True
-        )
+        row = contest.measure(workloads.gpt(size), size.horizon, starts, Path(runs), is_timed=True)
     parts.append(pretraining_report.tables({f"GPT, {name}, {size.horizon} steps": row}))
 
     device = jax.devices()[0].device_kind

@@ -2,8 +2,7 @@
 
 import functools
 import math
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -85,25 +84,6 @@ def epoch_checks(workload: Workload) -> list[int]:
         len(part) for part in np.array_split(range(workload.steps_per_epoch), CHECKS_PER_EPOCH)
     ]
     return np.cumsum(epoch * workload.epochs).tolist()
-
-
-def seconds_per_step(
-    runs: Mapping[str, tuple[Trainer, Settings]], rounds: int = 3
-) -> dict[str, float]:
-    """Without compiling and evaluation. The methods take turns, so that they share the noise."""
-
-    def one_epoch(trainer: Trainer, settings: Settings) -> float:
-        settings = jax.device_put(settings)
-        batches = trainer.batches(0, trainer.workload.steps_per_epoch)
-        carry = jax.block_until_ready(trainer.start(0, settings))
-        started = time.perf_counter()
-        for rows in batches:
-            carry = trainer.step(carry, settings, trainer.train, rows)
-        jax.block_until_ready(carry)
-        return (time.perf_counter() - started) / len(batches)
-
-    times = [[one_epoch(*run) for run in runs.values()] for _ in range(rounds)]
-    return dict(zip(runs, np.min(times, axis=0).tolist(), strict=True))
 
 
 def _chunks(held_out: Split, size: int = 500) -> list[Split]:

@@ -1,6 +1,5 @@
 """Runs the fine-tuning benchmark. An interrupted run goes on from where it stopped."""
 
-import argparse
 import functools
 from typing import Any
 
@@ -19,7 +18,7 @@ from benchmarks.records import Records
 from benchmarks.steps_to_loss.methods import Method
 
 STEPS, EPOCH, TRIALS = 120, 30, 3
-FIRST_RATES = {"full": 1e-3, "LoRA": 1e-2, "head": 1e-2}
+FIRST_RATES = {"full": 3e-4, "LoRA": 3e-3, "head": 3e-3}
 TUNED = {"AdamW": Method(optax.adamw, {}), "eigentune": Method(co.eigentune, {})}
 # Each gets AdamW's tuned rate, or has none.
 WRAPPED = {
@@ -69,13 +68,7 @@ def measure(workload: Workload, mode: str, records: Records) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, choices=range(1, 7), default=2, help="from the top")
-    layers = parser.parse_args().layers
-    folder = reporting.RUNS / "fine_tuning" / str(layers)
-    rows = {m: measure(encoder.workload(layers, m), m, Records(folder / m)) for m in FIRST_RATES}
-    if layers != parser.get_default("layers"):  # The manual shows the default.
-        print(report.tables(rows))
-    else:
-        reporting.save("fine_tuning", rows)
-        reporting.publish("fine_tuning", report.tables(rows))
+    folder = reporting.RUNS / "fine_tuning"
+    rows = {m: measure(encoder.workload(m), m, Records(folder / m)) for m in FIRST_RATES}
+    reporting.save("fine_tuning", rows)
+    reporting.publish("fine_tuning", report.tables(rows))

@@ -44,7 +44,7 @@ def _layer(weights: Weights, depth: int, x: jax.Array, mask: jax.Array) -> jax.A
         dense(f"attention.self.{name}", x).reshape(*mask.shape, HEADS, -1)
         for name in ("query", "key", "value")
     )
-    attended = jax.nn.dot_product_attention(query, key, value, mask=mask[:, None, None] > 0)
+    attended = jax.nn.dot_product_attention(query, key, value, mask=mask[:, None, None])
     x = x + dense("attention.output.dense", attended.reshape(x.shape))
     x = _normalized(weights, f"{layer}.attention.output", x)
     x = x + dense("output.dense", jax.nn.gelu(dense("intermediate.dense", x), approximate=False))
@@ -52,13 +52,12 @@ def _layer(weights: Weights, depth: int, x: jax.Array, mask: jax.Array) -> jax.A
 
 
 class Classifier(nn.Module):
-    """The last `layers` and a new head. Its input is the output of those below, and the mask."""
+    """The encoder and a new head, on rows of tokens."""
 
-    layers: int
     mode: str  # "full", "LoRA", or "head" to train nothing else.
 
     @nn.compact
-    def __call__(self, inputs: jax.Array) -> jax.Array:
+    def __call__(self, ids: jax.Array) -> jax.Array:
         def weights(name: str) -> Any:
             given = jnp.asarray(pretrained()[name])
             if self.mode == "full":
@@ -68,10 +67,13 @@ class Classifier(nn.Module):
             down = self.param(f"{name}.down", nn.initializers.lecun_normal(), (len(given), RANK))
             return given + (down @ self.param(f"{name}.up", nn.zeros, (RANK, len(given)))).T
 
-        x, mask = inputs[..., :-1], inputs[..., -1]
-        for depth in range(LAYERS - self.layers, LAYERS):
+        x = weights("embeddings.word_embeddings.weight")[ids]
+        x += weights("embeddings.position_embeddings.weight")[:TOKENS]
+        x += weights("embeddings.token_type_embeddings.weight")[0]
+        x, mask = _normalized(weights, "embeddings", x), ids > 0
+        for depth in range(LAYERS):
             x = _layer(weights, depth, x, mask)
-        pooled = jnp.einsum("ntd,nt->nd", x, mask / mask.sum(1, keepdims=True))
+        pooled = jax.nn.standardize(x.mean(1, where=mask[..., None]))
         return nn.Dense(SPEAKERS, kernel_init=nn.zeros, name="head")(pooled)
 
 
@@ -87,29 +89,18 @@ def _lines() -> tuple[list[str], np.ndarray]:
 
 
 @functools.cache
-def _splits(layers: int) -> Splits:
+def _splits() -> Splits:
     tokenizer: Any = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     lines, labels = _lines()
-    order = np.random.default_rng(0).permutation(len(labels))[:3000]
+    order = np.random.default_rng(0).permutation(len(labels))[:3500]
     ids = np.zeros((len(order), TOKENS), np.int32)  # 0 pads.
     for row, place in zip(ids, order, strict=True):
         tokens = tokenizer.encode(lines[place]).ids[:TOKENS]
         row[: len(tokens)] = tokens
 
-    @jax.jit
-    def below(weights: dict[str, jax.Array], ids: jax.Array, mask: jax.Array) -> jax.Array:
-        x = weights["embeddings.word_embeddings.weight"][ids]
-        x += weights["embeddings.position_embeddings.weight"][:TOKENS]
-        x += weights["embeddings.token_type_embeddings.weight"][0]
-        x = _normalized(weights.__getitem__, "embeddings", x)
-        for depth in range(LAYERS - layers):
-            x = _layer(weights.__getitem__, depth, x, mask)
-        return jnp.concatenate([x, mask[..., None]], -1)
-
-    inputs = np.array(below(pretrained(), ids, np.float32(ids > 0)))
-    parts = (np.split(x, [2000, 2500]) for x in (inputs, labels[order]))
+    parts = (np.split(x, [2000, 2500]) for x in (ids, labels[order]))
     return Splits(*map(Split, *parts))
 
 
-def workload(layers: int, mode: str) -> Workload:
-    return Workload(Classifier(layers, mode), _splits(layers), BATCH, 1, {})
+def workload(mode: str) -> Workload:
+    return Workload(Classifier(mode), _splits(), BATCH, 1, {})

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from benchmarks import reporting
-from benchmarks.pretraining.contest import MAIN
+from benchmarks.pretraining.contest import MAIN, marks
 from benchmarks.steps_to_loss.methods import EIGENTUNE
 from benchmarks.steps_to_loss.report import Gain, gain
 
@@ -20,9 +20,14 @@ def _fewer_steps(row: Row, name: str, baseline: str) -> Gain:
     return gain(row[name]["steps"], losses, row[baseline]["losses"][-1], row[baseline]["steps"][-1])
 
 
+def _seconds(result: Mapping[str, Any], steps: float) -> float:
+    return float(np.interp(steps, [0, *marks(result["steps"][-1])], [0, *result["seconds"]]))
+
+
 def _fewer_seconds(row: Row, name: str, baseline: str) -> Gain:
     steps = _fewer_steps(row, name, baseline)
-    return steps._replace(factor=steps.factor * row[baseline]["seconds"] / row[name]["seconds"])
+    ours = _seconds(row[name], row[baseline]["steps"][-1] / steps.factor)
+    return steps._replace(factor=row[baseline]["seconds"][-1] / ours)
 
 
 def _whole(title: str, row: Row) -> str:
@@ -32,11 +37,11 @@ def _whole(title: str, row: Row) -> str:
         bound = {"over ": "under ", "under ": "over "}.get(steps.bound, "")
         return [
             name,
-            f"{result['losses'][-1]:.3f} ({result['rate']:g})",
+            f"{result['losses'][-1]:.3f} ({result['settings']['rate']:g})",
             f"{bound}{needed:.0f}",
-            f"{bound}{needed * result['seconds']:.1f}",
+            f"{bound}{_seconds(result, needed):.1f}",
             f"{result['compile']:.1f}",
-            f"{result['bytes'] / 2**20:.1f}",
+            f"{result['bytes'] / 2**20:.0f}",
         ]
 
     columns = ["Final loss (rate)", "Steps to AdamW's", "Seconds", "Compiling, s", "Peak MiB"]
@@ -62,6 +67,9 @@ def plot(rows: Mapping[str, Row], path: Path) -> None:
         for name, result in row.items():
             panel.semilogx(*zip(*result["rates"], strict=True), "o-", label=name)
         panel.set(title=title, xlabel="rate", ylabel="final validation loss")
+        rates = sorted({rate for result in row.values() for rate, _ in result["rates"]})
+        panel.set_xticks(rates, [f"{rate:g}" for rate in rates])
+        panel.minorticks_off()
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path, dpi=100)
     plt.close(figure)

@@ -1,6 +1,5 @@
 """The GPT, on bytes of text that it never sees twice, and the ResNet."""
 
-import dataclasses
 import sysconfig
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from benchmarks.convergence.workloads import Splits, Workload, on_images
 from benchmarks.data import Split
 
 HELD_OUT_TOKENS = 2**15
-TIMED_STEPS = 100
 
 
 class Size(NamedTuple):
@@ -28,6 +26,7 @@ class Size(NamedTuple):
 
 SIZES = {
     "tiny": Size(2, 64, 64, 16, 200, 1e-2),
+    "mini": Size(4, 128, 64, 64, 400, 5e-3),
     "small": Size(6, 384, 256, 32, 800, 2e-3),
     "gpt2-small": Size(12, 768, 1024, 32, 2000, 1e-3),
 }
@@ -39,7 +38,7 @@ def gpt(size: Size, text: Path | None = None) -> Workload:
     content = b"".join(path.read_bytes() for path in files if "site-packages" not in path.parts)
     length, held_out = size.context + 1, HELD_OUT_TOKENS // size.context
     rows = np.frombuffer(content, np.uint8, len(content) // length * length).reshape(-1, length)
-    needed = max(size.horizon, TIMED_STEPS) * size.batch + 2 * held_out
+    needed = size.horizon * size.batch + 2 * held_out
     if len(rows) < needed:
         raise ValueError(
             f"This size reads {needed * length:,} bytes, and the text has {len(content):,}: "
@@ -50,9 +49,8 @@ def gpt(size: Size, text: Path | None = None) -> Workload:
     splits = Splits(*(Split(part[:, :-1], part[:, 1:]) for part in (train, validation, test)))
     heads = max(size.width // 64, 2)
     model = models.Transformer(256, size.layers, size.width, heads, 4, jnp.bfloat16)
-    return Workload(model, splits, size.batch, TIMED_STEPS, {})
+    return Workload(model, splits, size.batch, size.horizon, {})
 
 
 def resnet() -> Workload:
-    workload = on_images(models.ResNet(), data.fashion_mnist())
-    return dataclasses.replace(workload, batch_size=64, steps_per_epoch=TIMED_STEPS)
+    return on_images(models.ResNet(32), data.fashion_mnist())
