@@ -54,12 +54,12 @@ def tables(rows: Mapping[str, Row]) -> str:
         return [title, *(str(f(rows[title], EIGENTUNE, x)) for x in MAIN[:2] for f in measures)]
 
     columns = [f"Fewer {what} than {name}" for name in MAIN[:2] for what in ("steps", "seconds")]
-    whole = [_whole(title, row) for title, row in rows.items() if len(row) > len(MAIN)]
+    whole = [_whole(title, row) for title, row in rows.items() if "half" not in title]
     return "\n\n".join([*whole, reporting.table([EIGENTUNE, *columns], map(cells, rows))])
 
 
 def plot(rows: Mapping[str, Row], path: Path) -> None:
-    whole = {title: row for title, row in rows.items() if len(row) > len(MAIN)}
+    whole = {title: row for title, row in rows.items() if "half" not in title}
     figure, panels = plt.subplots(
         1, len(whole), figsize=(10, 4), layout="constrained", squeeze=False
     )
