@@ -30,6 +30,10 @@ def _fewer_seconds(row: Row, name: str, baseline: str) -> Gain:
     return steps._replace(factor=row[baseline]["seconds"][-1] / ours)
 
 
+def _with_every_method(rows: Mapping[str, Row]) -> Mapping[str, Row]:
+    return {title: row for title, row in rows.items() if "half" not in title}
+
+
 def _whole(title: str, row: Row) -> str:
     def cells(name: str) -> list[str]:
         result, steps = row[name], _fewer_steps(row, name, "AdamW")
@@ -54,12 +58,12 @@ def tables(rows: Mapping[str, Row]) -> str:
         return [title, *(str(f(rows[title], EIGENTUNE, x)) for x in MAIN[:2] for f in measures)]
 
     columns = [f"Fewer {what} than {name}" for name in MAIN[:2] for what in ("steps", "seconds")]
-    whole = [_whole(title, row) for title, row in rows.items() if "half" not in title]
+    whole = [_whole(title, row) for title, row in _with_every_method(rows).items()]
     return "\n\n".join([*whole, reporting.table([EIGENTUNE, *columns], map(cells, rows))])
 
 
 def plot(rows: Mapping[str, Row], path: Path) -> None:
-    whole = {title: row for title, row in rows.items() if "half" not in title}
+    whole = _with_every_method(rows)
     figure, panels = plt.subplots(
         1, len(whole), figsize=(10, 4), layout="constrained", squeeze=False
     )

@@ -7,13 +7,11 @@ momentum adds up in the few that last. Those few would limit the rate for all th
 import jax
 import jax.numpy as jnp
 
-STEEPEST = (
-    3.0  # Each of two rounds can lift the small singular values this much against the largest.
-)
+STEEPEST = 3.0  # The most that a round lifts the small singular values, against the largest.
 
 
 def flattened(step: jax.Array) -> jax.Array:
-    """Each σ becomes about 2σ / √(1 + 2σ²/mean σ²), so a random matrix keeps its length."""
+    """Each σ becomes about 2σ / √(1 + 2σ²/mean σ²), which keeps a random square matrix's length."""
     if step.shape[0] < step.shape[1]:
         return flattened(step.T).T
     if step.shape[1] == 1:
