@@ -3,9 +3,11 @@ import os
 import jax
 import pytest
 
-# Nearly all of the suite's time is compiling, which XLA's older CPU emitters do twice as fast.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Nearly all of the suite's time is compiling, which XLA's older CPU emitters do four times as
+# fast. From jax 0.12 on they are gone, and the option is ignored.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+)
 
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -148,6 +148,9 @@ def test_minimize_shows_progress_on_long_runs_only(capsys, monkeypatch):
         jax.block_until_ready(co.minimize(noisy, START, optax.sgd(0.1), 50))
         return capsys.readouterr().err
 
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    assert errors() == ""  # There is no terminal.
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setattr(progress, "QUIET_SECONDS", np.inf)
     assert errors() == ""
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)

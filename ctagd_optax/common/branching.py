@@ -1,7 +1,7 @@
 """Rare work, which is skipped under `vmap` too unless a lane needs it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,14 @@ from jax.typing import ArrayLike
 
 from ctagd_optax.common import trees
 
-Value = TypeVar("Value")
 
-
-def branch(flag: ArrayLike, change: Callable[[Value], Value], value: Value) -> Value:
+def branch[Value](flag: ArrayLike, change: Callable[[Value], Value], value: Value) -> Value:
     """`change(value)` if `flag` is true, else `value`; always with the dtypes of `value`."""
     is_due, changed = _per_lane(flag, change)
     return jax.lax.cond(is_due, changed, lambda value: value, value)
 
 
-def in_place(flag: ArrayLike, change: Callable[[Value], Value], value: Value) -> Value:
+def in_place[Value](flag: ArrayLike, change: Callable[[Value], Value], value: Value) -> Value:
     """`branch` as a loop of one trip at most, which has no reverse-mode derivative.
 
     XLA copies the buffers that pass through a `cond`, even when it is not taken, and not these.
@@ -29,7 +27,7 @@ def in_place(flag: ArrayLike, change: Callable[[Value], Value], value: Value) ->
     )[1]
 
 
-def _per_lane(
+def _per_lane[Value](
     flag: ArrayLike, change: Callable[[Value], Value]
 ) -> tuple[jax.Array, Callable[[Value], Value]]:
     in_any_lane, in_this_lane = _lanes(jnp.asarray(flag))

@@ -6,7 +6,7 @@ small leaves are joined before any arithmetic and several sums share one pass ov
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ import optax
 
 from ctagd_optax.common import trees
 from ctagd_optax.common.trees import Tree, like
-
-Terms = TypeVar("Terms")
 
 WORTH_AN_EXCHANGE = 2**20  # Sums over fewer entries share one exchange between devices.
 
@@ -68,7 +66,7 @@ def _exponents(entries: jax.Array) -> tuple[int, int, int]:
     return -exponent, 0, exponent
 
 
-def sum_of(terms: Callable[..., Terms], *operands: Tree) -> Terms:
+def sum_of[Terms](terms: Callable[..., Terms], *operands: Tree) -> Terms:
     """Sums over all entries each term of `terms(*entries)`, which may be a tree of them."""
     dtype = trees.wide_dtype(operands)
     parts = trees.packed(*optax.tree.cast(trees.widen(operands), dtype))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-Tree = Any
+type Tree = Any
 
 SMALL_LEAF = 2**14
 

@@ -52,8 +52,8 @@ def minimize(
         key: Seeds the samples. By default they follow `sample_key`, or seed 0 if `tx` has no key.
         monitor: A function of the answer so far, such as a test loss, to record in the history.
         records: The most entries that the history has, evenly spaced and ending with the run.
-        progress: Whether a run of more than a few seconds reports to standard error. Under `jit`
-            it does not.
+        progress: Whether a run of more than a few seconds reports to a terminal or a notebook.
+            Under `jit` it does not.
 
     Returns:
         `.params`, `.opt_state`, `.last_params` and `.history`: a dict of arrays that holds the
@@ -76,17 +76,13 @@ def minimize(
     refuse_accumulation(run.opt_state)
     stream = _stream(key, run.opt_state)
 
-    @functools.partial(jax.jit, inline=True)
-    def gradient(params: Tree, sample: jax.Array) -> Any:  # Traced once, and only for this call.
-        return grad_fn(params, key_at(stream, sample))
-
-    first = jax.eval_shape(gradient, run.params, run.sample)
+    gradient, first = programs.traced(
+        lambda params, sample: grad_fn(params, key_at(stream, sample)), run.params, run.sample
+    )
     if objective.evaluate(lambda _: first, run.params)[1]:
         run = run._replace(last=run.last | {"loss": jnp.zeros((), first[0].dtype)})
-    record = jax.jit(functools.partial(_record, monitor=monitor), inline=True)
-    history = jax.tree.map(
-        lambda x: jnp.zeros((records, *x.shape), x.dtype), jax.eval_shape(record, run)
-    )
+    record, entry = programs.traced(functools.partial(_record, monitor=monitor), run)
+    history = jax.tree.map(lambda x: jnp.zeros((records, *x.shape), x.dtype), entry)
     ends = jnp.array([steps * (i + 1) // records for i in range(records)], jnp.int32)
     step = functools.partial(_step, gradient, tx)
     advance = functools.partial(_advance, step, record, ends, run.steps)
@@ -165,7 +161,7 @@ def _record(run: _Run, monitor: Callable[[Tree], Any] | None) -> dict[str, Any]:
     return record
 
 
-_Carry = tuple[_Run, dict[str, Any], jax.Array]  # With the history, and this call's place in it.
+type _Carry = tuple[_Run, dict[str, Any], jax.Array]  # With the history, and the place in it.
 
 
 def _advance(
