@@ -1,6 +1,7 @@
 """Eigentune, CT-AGD and adaptive variance reduction, as Optax gradient transformations."""
 
 from ctagd_optax.averaging.averaged import averaged
+from ctagd_optax.eigenbasis.axes import leaf_axes
 from ctagd_optax.eigenbasis.eigentune import eigentune, scale_by_eigentune
 from ctagd_optax.epoch_newton.centroid import centroid_newton
 from ctagd_optax.epoch_newton.ctagd import ctagd, curvature_tuned
@@ -9,7 +10,7 @@ from ctagd_optax.loops.batch import batch_step
 from ctagd_optax.loops.compiled import MinimizeResult, minimize
 from ctagd_optax.loops.flax_steps import nnx_step, train_state_step
 from ctagd_optax.loops.statistics import refit_statistics
-from ctagd_optax.upgrade import upgrade_state
+from ctagd_optax.upgrade.restoring import upgrade_state
 from ctagd_optax.variance_reduction.blocks import (
     adagrad_norm,
     normalized_momentum,
@@ -34,6 +35,7 @@ __all__ = [
     "diagnostics",
     "eigentune",
     "eval_params",
+    "leaf_axes",
     "minimize",
     "nnx_step",
     "normalized_momentum",

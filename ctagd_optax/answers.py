@@ -111,6 +111,6 @@ def _is_split(node: Any) -> bool:
 
 def _by_path(tree: Tree) -> list[tuple[tuple[str, ...], Any]]:
     return [
-        (tuple(jax.tree_util.keystr((key,), simple=True) for key in path), leaf)
+        (states.plain_path(path), leaf)
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_split)
     ]

@@ -50,7 +50,7 @@ def curvature(opt_state: optax.OptState, params: Tree) -> Tree:
         )
     estimate = jax.tree.map(_wide_zeros, params)
     for _, state in found:
-        own = states.per_lane(state, lambda state, _: state.curvature())
+        own = states.per_lane(state, type(state).curvature)
         estimate = answers.changed(estimate, state.buffer, own, state)
     return estimate
 

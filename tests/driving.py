@@ -1,6 +1,8 @@
 """Plain training loops for the tests."""
 
+import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import chex
 import jax
@@ -34,3 +36,22 @@ def assert_close(actual, expected, tolerance=1e-5):
     actual, expected = jax.tree.map(lambda x: np.asarray(x, np.float64), (actual, expected))
     assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(actual))
     chex.assert_trees_all_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+@contextlib.contextmanager
+def rounded_products(mantissa_bits):
+    """A product at default precision rounds its float32 operands, as on a TPU (7) or a GPU (10)."""
+    bind = jax.lax.dot_general_p.bind
+
+    def rounded(*operands, precision, **options):
+        if precision in (None, (jax.lax.Precision.DEFAULT,) * 2):
+            operands = [
+                jax.lax.reduce_precision(x, 8, mantissa_bits) if x.dtype == np.float32 else x
+                for x in operands
+            ]
+        return bind(*operands, precision=precision, **options)
+
+    jax.clear_caches()
+    with mock.patch.object(jax.lax.dot_general_p, "bind", rounded):
+        yield
+    jax.clear_caches()

@@ -1,5 +1,6 @@
 """Rare work, which is skipped under `vmap` too unless a lane needs it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,22 @@ def in_place[Value](flag: ArrayLike, change: Callable[[Value], Value], value: Va
     return jax.lax.while_loop(
         lambda carry: carry[0], lambda carry: (jnp.array(False), changed(carry[1])), (is_due, value)
     )[1]
+
+
+def differentiable[Value](
+    flag: ArrayLike, change: Callable[..., Value], value: Value, *operands: Any
+) -> Value:
+    """`in_place`, but a `branch` under a derivative. `change` must close over no array."""
+
+    def using(control: Any, flag: ArrayLike, value: Value, operands: Any) -> Value:
+        return control(flag, lambda value: change(value, *operands), value)
+
+    def tangents(primals: Any, changes: Any) -> Any:
+        return jax.jvp(functools.partial(using, branch, primals[0]), primals[1:], changes[1:])
+
+    function = jax.custom_jvp(functools.partial(using, in_place))
+    function.defjvp(tangents)
+    return function(flag, value, operands)
 
 
 def _per_lane[Value](

@@ -2,7 +2,8 @@
 
 A state of ours is a `NamedTuple` with a method `diagnostics()`. It may also have:
 
-- `buffer`, a tree like the params that it covers, with `answer(params)` or `curvature()`;
+- `buffer`, a tree with the shapes of the params that it covers,
+  with `answer(params)` or `curvature(params)`;
 - `samples`, if it asks for particular ones;
 - `is_done`, if it stops.
 """
@@ -81,3 +82,9 @@ def per_lane(state: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     for _ in range(min((jnp.ndim(leaf) for leaf in jax.tree.leaves(state)), default=0)):
         function = jax.vmap(function)
     return function
+
+
+def plain_path(path: tuple[Any, ...]) -> tuple[str, ...]:
+    """Less the attribute `value` of Flax's boxes, which come and go."""
+    is_boxed = path[-1:] == (jax.tree_util.GetAttrKey("value"),)
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path[: len(path) - is_boxed])

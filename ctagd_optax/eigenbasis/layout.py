@@ -1,105 +1,141 @@
-"""Seeing a tree of arrays as stacks of matrices, one stack for all the leaves of a shape."""
+"""Seeing a tree of arrays as stacks of tall matrices, one stack for all those of a size."""
 
 import collections
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ctagd_optax.common import checks, trees
+from ctagd_optax.common import trees
 from ctagd_optax.common.trees import Tree
+from ctagd_optax.eigenbasis.axes import name_of
 
-StackedAxes = Tree | Callable[[Tree], Tree]
+SMALL_MATRIX = 2**10  # Fewer entries are not worth rounding to bfloat16.
 
 
 class Group(NamedTuple):
-    """Leaves that are alike, and so are worked on together."""
+    """Matrices that are worked on together."""
 
-    shape: tuple[int, ...]
-    stacked_axes: int
-    dtype: str
+    rows: int
+    columns: int
+    bases: tuple[bool, bool]
+    wide: str  # The dtype of sums.
 
     @property
     def name(self) -> str:
-        return f"{self.dtype}_{'x'.join(map(str, self.shape))}_{self.stacked_axes}"
+        rows, columns = "rR"[self.bases[0]], "cC"[self.bases[1]]
+        return f"{self.wide}_{rows}{self.rows}_{columns}{self.columns}"
+
+    @property
+    def narrow(self) -> str:
+        """The dtype of the bases, and of what they multiply."""
+        is_large = any(self.bases) and self.rows * self.columns >= SMALL_MATRIX
+        return "bfloat16" if is_large and self.wide == "float32" else self.wide
+
+
+class Form(NamedTuple):
+    """A leaf's dtype, and each axis's letter and length, as in `{"float32_R16_C8": None}`.
+
+    It holds no array. As a key it is static under `jit`, and a restore by name checks it.
+    """
+
+    key: dict[str, None]
+
+    @classmethod
+    def of(cls, array: jax.Array, letters: str) -> "Form":
+        axes = map("{}{}".format, letters, jnp.shape(array))
+        return cls({"_".join([trees.wide_dtype(array).name, *axes]): None})
+
+    @staticmethod
+    def each(change: Callable[["Leaf"], Any], forms: Tree) -> Tree:
+        def changed(path: Any, form: Form) -> Any:
+            wide, *axes = next(iter(form.key)).split("_")
+            letters, shape = "".join(x[0] for x in axes), tuple(int(x[1:]) for x in axes)
+            return change(Leaf(name_of(path), letters, shape, wide))
+
+        return jax.tree.map_with_path(changed, forms, is_leaf=lambda node: isinstance(node, Form))
+
+
+class Leaf(NamedTuple):
+    name: str
+    letters: str
+    shape: tuple[int, ...]
+    wide: str
+
+    @property
+    def sides(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The axes of the longer side, which counts as the rows, and those of the other."""
+        rows, columns = self._axes("r"), self._axes("c")
+        return (
+            (columns, rows)
+            if rows and self._length(columns) > self._length(rows)
+            else (rows, columns)
+        )
+
+    @property
+    def group(self) -> Group:
+        rows, columns = (any(self.letters[i].isupper() for i in side) for side in self.sides)
+        return Group(*map(self._length, self.sides), (rows, columns), self.wide)  # type: ignore
 
     @property
     def layers(self) -> int:
-        return math.prod(self.shape[: self.stacked_axes])
+        return self._length(self._axes("s"))
+
+    def as_matrices(self, array: jax.Array) -> jax.Array:
+        return array.transpose(self._order).reshape(-1, *self.group[:2])
+
+    def from_matrices(self, matrices: jax.Array) -> jax.Array:
+        order, shape = self._order, self.shape
+        back = sorted(range(len(order)), key=order.__getitem__)
+        return matrices.reshape([shape[i] for i in order]).transpose(back)
 
     @property
-    def matrix(self) -> tuple[int, int]:
-        """The most nearly square way to cut a layer's axes in two. A vector is one column."""
-        axes = self.shape[self.stacked_axes :]
-        cuts = [(math.prod(axes[:i]), math.prod(axes[i:])) for i in range(len(axes), -1, -1)]
-        rows, columns = min(cuts, key=max)
-        return rows, columns
+    def _order(self) -> tuple[int, ...]:
+        return sum(self.sides, self._axes("s"))
+
+    def _axes(self, letter: str) -> tuple[int, ...]:
+        return tuple(i for i, each in enumerate(self.letters.lower()) if each == letter)
+
+    def _length(self, axes: Iterable[int]) -> int:
+        return math.prod(self.shape[i] for i in axes)
 
 
 class Layout(NamedTuple):
-    groups: tuple[tuple[Group, tuple[int, ...]], ...]  # Each with the places of its leaves.
+    leaves: tuple[Leaf, ...]  # In the tree's order.
 
     @classmethod
-    def of(cls, params: Tree, stacked_axes: StackedAxes) -> "Layout":
+    def of(cls, forms: Tree) -> "Layout":
+        leaves: list[Leaf] = []
+        Form.each(leaves.append, forms)
+        return cls(tuple(leaves))
+
+    @property
+    def groups(self) -> dict[Group, list[Leaf]]:
+        """A stack is in the order of its leaves' names, which outlasts the order of fields."""
         members = collections.defaultdict(list)
-        leaves = zip(jax.tree.leaves(params), _named_axes(params, stacked_axes), strict=True)
-        for place, (leaf, named) in enumerate(leaves):
-            shape = tuple(jnp.shape(leaf))
-            # One number may stand for a whole subtree, scalars included.
-            axes = _guessed_axes(shape) if named is None else min(named, len(shape))
-            if math.prod(shape):
-                members[Group(shape, axes, trees.wide_dtype(leaf).name)].append(place)
-        return cls(tuple((group, tuple(places)) for group, places in members.items()))
+        for leaf in sorted(self.leaves):
+            if math.prod(leaf.shape):
+                members[leaf.group].append(leaf)
+        return members
 
-    def stack(self, tree: Tree) -> dict[str, jax.Array]:
-        """By each group's name, an array of matrices."""
-        leaves = jax.tree.leaves(trees.widen(tree))
-        return {
-            group.name: jnp.concatenate([leaves[i].reshape(-1, *group.matrix) for i in places])
-            for group, places in self.groups
-        }
+    def by_name(self, tree: Tree, is_leaf: Any = None) -> dict[str, jax.Array]:
+        names = (leaf.name for leaf in self.leaves)
+        return dict(zip(names, jax.tree.leaves(tree, is_leaf), strict=True))
 
-    def unstack(self, stacks: Mapping[str, jax.Array], like: Tree) -> Tree:
-        leaves, structure = jax.tree.flatten(trees.widen(like))
-        for group, places in self.groups:
-            for place, part in zip(places, jnp.split(stacks[group.name], len(places)), strict=True):
-                leaves[place] = part.reshape(group.shape)
-        return jax.tree.unflatten(structure, leaves)
+    def as_tree(self, arrays: Mapping[str, jax.Array], like: Tree) -> Tree:
+        """The empty leaves are those of `like`."""
+        return jax.tree.unflatten(
+            jax.tree.structure(like), (self.by_name(like) | dict(arrays)).values()
+        )
 
 
-def _guessed_axes(shape: tuple[int, ...]) -> int:
-    """1 if the shape looks like that of layers stacked by `scan`, else 0."""
-
-    def is_attention(first: int, second: int, third: int) -> bool:
-        return first == second * third or first * second == third
-
-    if len(shape) == 3:
-        return int(shape[0] < min(shape[1:]) and not is_attention(*shape))
-    return int(len(shape) == 4 and shape[0] < shape[1] and is_attention(*shape[1:]))
+def stack(leaves: Sequence[Leaf], arrays: Mapping[str, jax.Array]) -> jax.Array:
+    narrow = leaves[0].group.narrow
+    return jnp.concatenate([leaf.as_matrices(arrays[leaf.name]).astype(narrow) for leaf in leaves])
 
 
-def _named_axes(params: Tree, stacked_axes: StackedAxes) -> list[int | None]:
-    """One entry per leaf, from a prefix of the tree."""
-    if not jax.tree.leaves(params):
-        return []
-    prefix = stacked_axes(params) if callable(stacked_axes) else stacked_axes
-    structure: Any
-    named, structure = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
-    try:
-        subtrees = structure.flatten_up_to(params)
-    except ValueError as error:
-        raise ValueError(f"`stacked_axes` must be a prefix of `params`: {error}") from error
-    check_stacked_axes(named)
-    return [
-        None if axes is None else int(axes)
-        for axes, subtree in zip(named, subtrees, strict=True)
-        for _ in jax.tree.leaves(subtree)
-    ]
-
-
-def check_stacked_axes(stacked_axes: StackedAxes) -> None:
-    if not callable(stacked_axes):
-        for axes in jax.tree.leaves(stacked_axes):
-            checks.static_count("stacked_axes", axes, minimum=0)
+def unstack(leaves: Sequence[Leaf], matrices: jax.Array) -> dict[str, jax.Array]:
+    parts = jax.lax.split(matrices, [leaf.layers for leaf in leaves])
+    return {leaf.name: leaf.from_matrices(part) for leaf, part in zip(leaves, parts, strict=True)}

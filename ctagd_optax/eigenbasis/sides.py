@@ -5,139 +5,154 @@ the coordinates. Those that a basis leaves out share one value of each statistic
 is passed to a side has that side's directions on its first axis.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ctagd_optax.common.trees import blend
+from ctagd_optax.common.trees import blend, widen
 from ctagd_optax.eigenbasis import turning
+from ctagd_optax.eigenbasis.products import TINY, product
+from ctagd_optax.eigenbasis.regression import Fit, probe, relative_slopes
 
 MIN_RANK, MAX_RANK = 32, 1024
+FLOOR = 5e-4  # Under a direction's relative size, to hide what rotating rounds off.
+SPREAD = 64  # The most that the rest is stretched over a basis vector, which bfloat16 can resolve.
+FIT_SHARE = 0.02  # Of the newest measurement of curvature.
+CURVATURE_LIMIT = 4.0  # On a direction's over its matrix's, and on its inverse.
 
 
 def rank(length: int, other: int) -> int:
     """How many directions get a basis vector, on a side of `length` that faces one of `other`."""
-    is_vocabulary = length > 30_000 or length > max(MAX_RANK, 12 * other)
-    if is_vocabulary or min(length, other) == 1:
-        return 0
-    leading = min(max(other, MIN_RANK), MAX_RANK)
-    return length if length <= 2 * leading else leading
+    is_whole = length <= min(max(other, 2 * MIN_RANK), 2 * MAX_RANK)
+    return length if is_whole else min(max(min(length, other) // 2, MIN_RANK), MAX_RANK)
 
 
 class Side(NamedTuple):
-    size: jax.Array  # Per direction, the gradient's mean square.
-    covariance: jax.Array  # Of the displacement and the whitened gradient.
-    variance: jax.Array  # Of the displacement.
-    basis: jax.Array | None  # Q.
-    moment: jax.Array | None  # C, the gradient's second moment within the basis.
-    sketch: jax.Array | None  # If Q is partial, the whole second moment times Q since it turned.
+    fit: Fit
+    size: Any = None  # Per direction, the gradient's mean square.
+    basis: Any = None  # Q.
+    image: Any = None  # CQ, where C is the gradient's second moment.
 
     @classmethod
-    def start(cls, length: int, other: int, dtype: jnp.dtype) -> "Side":
-        size, covariance, variance = (jnp.zeros(length, dtype) for _ in range(3))
-        vectors = rank(length, other)
-        if not vectors:
-            return cls(size, covariance, variance, None, None, None)
-        moment = jnp.zeros((vectors, vectors), dtype)
-        if vectors == length:
-            return cls(size, covariance, variance, jnp.eye(length, dtype=dtype), moment, None)
-        basis = _cosines(length, vectors, dtype)
-        return cls(size, covariance, variance, basis, moment, jnp.zeros_like(basis))
+    def start(cls, length: int, other: int, has_basis: bool, wide: str, narrow: str) -> "Side":
+        lines, zeros = probe(jnp.zeros((length, other), wide)), jnp.zeros(length, wide)
+        fit, vectors = Fit(lines, lines, zeros, zeros), rank(length, other)
+        if not has_basis:
+            return cls(fit)
+        is_whole = vectors == length
+        basis = jnp.eye(length, dtype=wide) if is_whole else _cosines(length, vectors, wide)
+        return cls(fit, zeros, basis.astype(narrow), jnp.zeros_like(basis, narrow))
 
     @property
-    def whitening(self) -> jax.Array:
-        """ℓ^(−1/2), where ℓ is `size` over its mean. The floor hides what rotating rounds off."""
-        floor = 1e-12 if self.basis is None else 1e-4
-        return jax.lax.rsqrt((self.size + 1e-18) / (self.size.mean() + 1e-18) + floor)
+    def is_whole(self) -> bool:
+        return self.basis is not None and self.basis.shape[0] == self.basis.shape[1]
 
-    def scaled(self, matrix: jax.Array, factors: jax.Array) -> jax.Array:
-        """`matrix`, with its part along each direction multiplied by that direction's factor."""
+    def whitening(self, damping: Any = 0) -> jax.Array:
+        """ℓ^(−1/2), where ℓ is `size` over its mean. Damping evens it out, and keeps its effect."""
         if self.basis is None:
-            return factors[:, None] * matrix
-        if self.sketch is None:
-            return (self.basis * factors[None]) @ self.basis.T @ matrix
-        excess = factors[: self.basis.shape[1], None] - factors[-1]
-        return self.basis @ (excess * (self.basis.T @ matrix)) + factors[-1] * matrix
+            return jnp.ones_like(self.fit.variance)
+        size = (self.size + TINY) / (self.size.mean() + TINY)
+        plain, damped = size + FLOOR, size + FLOOR + damping
+        return jax.lax.rsqrt(damped * (jnp.mean(size / damped) / jnp.mean(size / plain)))
+
+    def tuned(self, damping: jax.Array, power: jax.Array) -> jax.Array:
+        """The whitening, with longer steps along the directions that it leaves flatter."""
+        whitening, (*_, covariance, variance) = self.whitening(damping), self.fit
+        if self.basis is None:
+            return whitening
+        tuning = relative_slopes(covariance * whitening, variance, CURVATURE_LIMIT) ** -power
+        return whitening * tuning * jax.lax.rsqrt(jnp.mean(tuning**2))
+
+    def split(self, factors: jax.Array) -> tuple[jax.Array, Any]:
+        """The factors of the basis's vectors, and that of the rest."""
+        if self.is_whole:
+            return factors, 0
+        return jnp.maximum(factors[: self.basis.shape[1]], factors[-1] / SPREAD), factors[-1]
 
     def rotated(self, matrix: jax.Array) -> jax.Array:
-        """`matrix` in a whole basis, where scaling it takes no products; else as it is."""
-        return self.basis.T @ matrix if self.basis is not None and self.sketch is None else matrix
+        if self.basis is None:
+            return matrix
+        return product(self.basis.T, matrix, self.basis.dtype)
 
-    def whitened(self, rotated: jax.Array) -> jax.Array:
-        if self.sketch is None:
-            return self.whitening[:, None] * rotated
-        return self.scaled(rotated, self.whitening)
+    def scaled(self, matrix: jax.Array, factors: jax.Array) -> tuple[jax.Array, Any]:
+        """`matrix`, with its part along each direction multiplied by that direction's factor.
+
+        The result is an array and a number to multiply it by, which saves a pass over it.
+        """
+        if self.basis is None:
+            return matrix, 1
+        own, rest = self.split(factors)
+        excess = own if self.is_whole else own / rest - 1
+        within = product(widen(self.basis) * excess[None], self.rotated(matrix), matrix.dtype)
+        return (within, 1) if self.is_whole else (matrix + within, rest)
+
+    def whitened(self, matrix: jax.Array) -> tuple[jax.Array, Any]:
+        """Up to a rotation, which saves a whole basis the way back."""
+        if not self.is_whole:
+            return self.scaled(matrix, self.whitening())
+        stretched = widen(self.basis) * self.whitening()[None]
+        return product(stretched.T, matrix, matrix.dtype), 1
 
     def diagonal(self, factors: jax.Array) -> jax.Array:
-        """The diagonal of the matrix that `scaled` multiplies by."""
+        """Of the matrix whose eigenvalue along each direction is that direction's factor."""
         if self.basis is None:
             return factors
-        rest = 0 if self.sketch is None else factors[-1]
-        return self.basis**2 @ (factors[: self.basis.shape[1]] - rest) + rest
+        rest = 0 if self.is_whole else factors[-1]
+        excess = factors[None, : self.basis.shape[1]] - rest
+        return jnp.sum(widen(self.basis) ** 2 * excess, 1) + rest
 
-    def observe(
+    def observed(
         self, gradient: jax.Array, mean_square: jax.Array, share: jax.Array
     ) -> tuple["Side", jax.Array]:
-        """Takes in a rotated `gradient`, at `mean_square`. Also returns its squares per direction.
+        """Takes in `gradient`, at `mean_square`. Also returns its mean square once whitened.
 
         The other side has whitened it, which blows up a gradient in a direction that was idle.
         """
-        columns = gradient.shape[1]
-        moment, sketch = self.moment, self.sketch
         if self.basis is None:
-            squares = self._products(gradient, gradient)
-        elif sketch is None:
-            moment = gradient @ gradient.T / columns
-            squares = jnp.maximum(jnp.diagonal(moment), 0)
-        else:
-            within = self.basis.T @ gradient
-            moment, sketch = within @ within.T / columns, gradient @ within.T / columns
-            total = jnp.sum(gradient**2) / columns
-            squares = jnp.maximum(self._with_the_rest(jnp.diagonal(moment), total), 0)
-        weight = mean_square / (squares.mean() + 1e-18)
-        new = jax.tree.map(lambda x: weight * x, (squares, moment, sketch))
-        size, moment, sketch = blend((self.size, self.moment, self.sketch), new, share)
-        return self._replace(size=size, moment=moment, sketch=sketch), squares
-
-    def regress(self, displacement: jax.Array, change: jax.Array, share: jax.Array) -> "Side":
-        new = self._products(displacement, change), self._products(displacement, displacement)
-        covariance, variance = blend((self.covariance, self.variance), new, share)
-        return self._replace(covariance=covariance, variance=variance)
-
-    @jax.default_matmul_precision("highest")  # An accelerator's default would blur the basis.
-    def turned(self) -> "Side":
-        if self.basis is None or self.moment is None:
-            return self
-        basis, sketch = self.basis, self.sketch
-        if sketch is not None:
-            basis = turning.power_step(basis, sketch, jnp.diagonal(self.moment))
-            sketch = jnp.zeros_like(sketch)
-        rotation = turning.jacobi_rotation(self.moment)
-        moment = rotation.T @ self.moment @ rotation
-        return self._replace(
-            size=self.size.at[: len(moment)].set(jnp.maximum(jnp.diagonal(moment), 0)),
-            basis=turning.polished(basis @ rotation),
-            moment=moment,
-            sketch=sketch,
+            return self, jnp.mean(widen(gradient) ** 2)
+        within = self.rotated(gradient)
+        squares = jnp.maximum(self._products(gradient, gradient, within, within), 0)
+        weight = mean_square / (squares.mean() + TINY)
+        image = widen(product(gradient, within.T, gradient.dtype)) * (weight / gradient.shape[1])
+        side = self._replace(
+            size=blend(self.size, weight * squares, share),
+            image=blend(widen(self.image), image, share).astype(self.image.dtype),
         )
+        return side, jnp.mean(squares * side.whitening() ** 2)
 
-    def _products(self, left: jax.Array, right: jax.Array) -> jax.Array:
-        """Per direction, the mean product of the two matrices' entries."""
+    def regressed(self, weights: jax.Array, gradient: jax.Array, share: jax.Array) -> "Side":
+        """Takes in a probe of each. `share` is theirs in the means that they are measured from."""
+        weights = jnp.where(abs(weights) < 1e15, weights, 0)  # A frozen one may hold anything.
+        means = blend(self.fit[:2], (weights, widen(gradient)), share)
+        moved, change = weights - means[0], widen(gradient) - means[1]
+        one, other = self.rotated(moved), self.rotated(change)
+        new = self._products(moved, change, one, other), self._products(moved, moved, one, one)
+        return self._replace(fit=Fit(*means, *blend(self.fit[2:], new, FIT_SHARE)))
+
+    def turned(self) -> "Side":
         if self.basis is None:
-            return jnp.mean(left * right, 1)
-        within = jnp.mean((self.basis.T @ left) * (self.basis.T @ right), 1)
-        return self._with_the_rest(within, jnp.sum(left * right) / left.shape[1])
+            return self
+        vectors = self.basis.shape[1]
+        basis, image = turning.turned(self.basis, self.image, self.size[:vectors], self.size[-1])
+        size = jnp.maximum(jnp.sum(widen(basis) * image, 0), 0)
+        size = jnp.maximum(self.with_the_rest(size, self.size.sum()), 0)
+        return self._replace(size=size, basis=basis, image=image.astype(basis.dtype))
 
-    def _with_the_rest(self, within: jax.Array, total: jax.Array) -> jax.Array:
+    def _products(self, left: jax.Array, right: jax.Array, *rotated: jax.Array) -> jax.Array:
+        """Per direction, the mean product of two matrices' entries."""
+        within = jnp.mean(widen(rotated[0]) * widen(rotated[1]), 1)
+        return self.with_the_rest(within, jnp.sum(widen(left) * widen(right)) / left.shape[1])
+
+    def with_the_rest(self, within: jax.Array, total: jax.Array) -> jax.Array:
         """Spreads what is left of `total` over the directions outside the basis."""
-        rest = len(self.size) - len(within)
+        rest = len(self.fit.variance) - len(within)
         if not rest:
             return within
         return jnp.concatenate([within, jnp.full(rest, (total - within.sum()) / rest)])
 
 
-def _cosines(length: int, vectors: int, dtype: jnp.dtype) -> jax.Array:
+def _cosines(length: int, vectors: int, dtype: str) -> jax.Array:
     """The first vectors of the cosine transform, so that no coordinate starts outside the basis."""
     places, waves = jnp.arange(length)[:, None], jnp.arange(vectors)[None]
     phases = ((2 * places + 1) * waves % (4 * length)).astype(dtype)

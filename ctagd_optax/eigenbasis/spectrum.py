@@ -7,19 +7,24 @@ momentum adds up in the few that last. Those few would limit the rate for all th
 import jax
 import jax.numpy as jnp
 
+from ctagd_optax.common.trees import widen
+from ctagd_optax.eigenbasis import products
+
 STEEPEST = 3.0  # The most that a round lifts the small singular values, against the largest.
 
 
-def flattened(step: jax.Array) -> jax.Array:
-    """Each σ becomes about 2σ / √(1 + 2σ²/mean σ²), which keeps a random square matrix's length."""
-    if step.shape[0] < step.shape[1]:
-        return flattened(step.T).T
-    if step.shape[1] == 1:
-        return step
-    identity = jnp.eye(step.shape[1], dtype=step.dtype)
-    gram = step.T @ step
-    gram = gram / (jnp.trace(gram) / len(gram) + 1e-20)
-    square = gram @ gram
+def flattening(gram: jax.Array, narrow: jnp.dtype) -> jax.Array:
+    """From UᵀU, the F with which each σ of UF is about 2σ / √(1 + 2σ²/mean σ²).
+
+    That keeps a random square matrix's length.
+    """
+
+    def product(left: jax.Array, right: jax.Array) -> jax.Array:
+        return widen(products.product(left, right, narrow))
+
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    gram = gram / (jnp.trace(gram) / len(gram) + products.TINY)
+    square = product(gram, gram)
     bound = jnp.maximum(jnp.sum(square**2), 1) ** (1 / 4)  # On the largest eigenvalue.
     weight = (jnp.minimum((1 + 2 * bound) ** (1 / 4), STEEPEST) - 1) / 2
 
@@ -28,5 +33,5 @@ def flattened(step: jax.Array) -> jax.Array:
         return identity + weight * (2 * identity - 4.5 * gram + 2.5 * square)
 
     first = lift(gram / bound, square / bound**2)
-    gram = first @ gram @ first / bound
-    return step @ (first @ lift(gram, gram @ gram) * (2 * jax.lax.rsqrt(1 + 2 * bound)))
+    gram = product(product(first, gram / bound), first)
+    return product(first, lift(gram, product(gram, gram))) * (2 * jax.lax.rsqrt(1 + 2 * bound))

@@ -1,169 +1,138 @@
-"""Eigentune's state, and what runs on each update."""
+"""What runs on each update of eigentune, and how often."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from ctagd_optax.common import norms, trees
-from ctagd_optax.common.branching import branch
-from ctagd_optax.common.drops import Drops
-from ctagd_optax.common.trees import Tree, blend, like
+from ctagd_optax.common import branching, norms, trees
+from ctagd_optax.common.trees import Tree, like, widen
 from ctagd_optax.eigenbasis import placement
-from ctagd_optax.eigenbasis.factors import Factors, relative_slopes
-from ctagd_optax.eigenbasis.layout import Group, Layout
+from ctagd_optax.eigenbasis.chunks import overwritten
+from ctagd_optax.eigenbasis.factors import Factors, Sample
+from ctagd_optax.eigenbasis.layout import Layout, stack, unstack
+from ctagd_optax.eigenbasis.means import Means, Now, Settings
+from ctagd_optax.eigenbasis.regression import probe, relative_slopes
+from ctagd_optax.eigenbasis.scales import Divisors
+from ctagd_optax.eigenbasis.state import EigentuneState
 
-EARLY_UPDATES = 40  # The curvature is not used in these. Each such stretch spaces the turns by 1.
-CURVATURE_SHARE = 0.15  # Of the newest measurement.
-MATRIX_LIMITS = (1 / 2, 2.0)  # On a matrix's curvature over that of all of them.
+EARLY_UPDATES = 40  # The curvature is not used in these. Each such stretch spaces rare work by 1.
+OBSERVE_EVERY = 8
+FACTOR_DECAY = 0.92  # Per update,
+FACTOR_SHARE = 0.15  # but no gradient has more than this share.
+GAIN_LIMIT = 2.0  # On a matrix's curvature over that of all of them, and on its inverse.
 
-Stacks = dict[str, Factors]  # By group, with a leading axis over its matrices.
-
-
-class Settings(NamedTuple):
-    """The constant hyperparameters, any of which may be traced."""
-
-    b1: ArrayLike
-    b2: ArrayLike
-    b3: ArrayLike
-    slow_weight: ArrayLike
-    curvature_power: ArrayLike
-    turn_every: ArrayLike
+type Stacks = dict[str, Factors]  # By a group's name.
 
 
-class EigentuneState(NamedTuple):
-    """State of `scale_by_eigentune`."""
-
-    updates: jax.Array  # Not counting dropped gradients.
-    drops: Drops
-    fast: Tree  # M, the short mean of the normalized gradient.
-    slow: Tree  # Ḡ, the long one.
-    centroid: Tree  # The long mean of the weights.
-    factors: Any  # `Stacks`.
-    members: Any  # By group, the places of its leaves in the tree.
-
-    @classmethod
-    def start(cls, params: Tree, layout: Layout) -> "EigentuneState":
-        leaves = jax.tree.leaves(params)
-        factors = {
-            group.name: placement.spread(_new_stack(group, len(places)), leaves[places[0]])
-            for group, places in layout.groups
-        }
-        members = {group.name: jnp.array(places, jnp.int32) for group, places in layout.groups}
-        buffers = (trees.new_buffer(params) for _ in range(3))
-        # `optax.tree.map_params` compares with the state of no params, where a leaf fits any tree.
-        by_group = (each or trees.new_count() for each in (factors, members))
-        return cls(trees.new_count(), Drops.start(), *buffers, *by_group)
-
-    @property
-    def buffer(self) -> Tree:
-        return self.centroid
-
-    def curvature(self) -> Tree:
-        return placement.sharded_like(self.centroid, _curvature, self)
-
-    def diagnostics(self) -> dict[str, jax.Array]:
-        return {"updates": self.updates, **self.drops.scalars()}
-
-
-@functools.partial(jax.jit, static_argnames="layout")
+@jax.jit
 def step(
-    state: EigentuneState, grads: Tree, params: Tree, settings: Settings, layout: Layout
+    state: EigentuneState, grads: Tree, params: Tree, settings: Settings
 ) -> tuple[Tree, EigentuneState]:
-    if not layout.groups:
+    if not Layout.of(state.forms).groups:
         return grads, state._replace(updates=trees.count_if(True, state.updates))
-    update = functools.partial(_update, layout=layout)
-    directions, state = placement.sharded_like(
-        (state.centroid, state), update, state, grads, params, settings
-    )
-    mesh = trees.mesh_of(params)
-    if mesh is not None and not mesh.explicit_axes:
-        on_mesh = next(leaf for leaf in jax.tree.leaves(params) if trees.mesh_of(leaf))
-        state = state._replace(factors=placement.spread(state.factors, on_mesh))
-    return trees.as_updates(state.drops.or_nan(directions), grads, params), state
+    plain = placement.unboxed((state, grads, params))
+    results = placement.sharded_like((plain[2], plain[0]), _update, *plain, settings)
+    directions, state = placement.boxed_like(results, (grads, state))
+    return trees.as_updates(directions, grads, params), state
 
 
 def _update(
-    state: EigentuneState, grads: Tree, params: Tree, settings: Settings, layout: Layout
+    state: EigentuneState, grads: Tree, params: Tree, settings: Settings
 ) -> tuple[Tree, EigentuneState]:
-    gradients = layout.stack(grads)
-    is_finite = norms.all_finite(gradients)
+    layout = Layout.of(state.forms)
+    entries, groups = layout.by_name(grads), layout.groups
+    gradients = {group.name: stack(leaves, entries) for group, leaves in groups.items()}
+    largest = jax.lax.stop_gradient(norms.largest(lambda entry: entry, gradients))
+    is_finite = jnp.isfinite(largest)
     count = trees.count_if(is_finite, state.updates)
-    b1, b2, b3, slow_weight, power, _, t = (
-        jnp.asarray(x, trees.wide_dtype(params)) for x in (*settings, jnp.maximum(count, 1))
+    peak, size = state.peak.after(largest, count)
+    largest, size = (jnp.clip(jnp.where(is_finite, x, 1), 1e-37, 1e37) for x in (largest, size))
+    now = Now(jnp.maximum(count, 1), largest, size, settings).cast(size.dtype)
+
+    means, divisors = {}, {}
+    for group in groups:
+        name = group.name
+        means[name], divisors[name] = state.means[name].after(gradients[name], group, now)
+    peak, means = trees.where(is_finite, (peak, means), (state.peak, state.means))
+
+    longest = jnp.minimum(-(-count // EARLY_UPDATES), jnp.asarray(settings.turn_every, jnp.int32))
+    gap = jnp.clip(longest, 1, OBSERVE_EVERY)
+    turns = count % (jnp.maximum(longest // gap, 1) * gap) == 0
+    seen = {name: (gradients[name], divisors[name], means[name].slow) for name in means}
+    factors = branching.differentiable(
+        is_finite & (count % gap == 0),
+        functools.partial(_observed, layout),
+        state.factors,
+        *(seen, layout.by_name(params), now, gap, turns),
     )
 
-    def share(decay: jax.Array) -> jax.Array:
-        """Of the newest value in a running mean, which is a plain mean at first."""
-        return jnp.where(is_finite, jnp.maximum(1 - decay, 1 / t), 0)
-
-    both = _each(Factors.normalize, state.factors, gradients, shared=[share(b2)])
-    factors, gradients = ({name: pair[i] for name, pair in both.items()} for i in range(2))
-    factors = _each(Factors.observe, factors, gradients, shared=[share(b2)])
-
-    normalized = layout.unstack(gradients, state.slow)
-    fast, slow = blend(state.fast, normalized, share(b1)), blend(state.slow, normalized, share(b3))
-    centroid = trees.approach(state.centroid, params, share(b3))
-
-    def retune(factors: Stacks) -> Stacks:
-        displacement = layout.stack(trees.minus(params, centroid))
-        displacement = jax.tree.map(lambda x: jnp.where(abs(x) < 1e15, x, 0), displacement)
-        change = trees.minus(gradients, layout.stack(slow))
-        factors = _each(Factors.measure, factors, displacement, change, shared=[CURVATURE_SHARE])
-        return _each(Factors.turned, factors)
-
-    gap = jnp.clip(-(-count // EARLY_UPDATES), 1, jnp.asarray(settings.turn_every, jnp.int32))
-    factors = branch(is_finite & (count % gap == 0), retune, factors)
-
-    power = jnp.where(count <= EARLY_UPDATES, 0, power)
-    weight = slow_weight * (1 - b3**t)
-    momentum = layout.stack(jax.tree.map(jnp.add, fast, trees.scale(weight, slow)))
-    gains = trees.scale(jnp.where(is_finite, 1, 0), _gains(factors, 2 * power))
-    directions = _each(Factors.direction, factors, momentum, gains, shared=[power])
-    return layout.unstack(directions, trees.new_buffer(params)), EigentuneState(
-        count, state.drops.after(is_finite), fast, slow, centroid, factors, state.members
-    )
+    power = jnp.where(count <= EARLY_UPDATES, 0, now.settings.curvature_power)
+    gains, direction = _gains(factors, 2 * power, layout), functools.partial(_direction, power / 2)
+    steps: dict[str, jax.Array] = {}
+    for group, leaves in groups.items():
+        stacks = (each.get(group.name) for each in (gradients, means, factors, gains))
+        new = overwritten(direction, group, layout, *stacks, share=1 / 4)
+        steps |= unstack(leaves, placement.whole_if_short(new) if group.columns == 1 else new)
+    directions = layout.as_tree(trees.zero_unless(is_finite, widen(steps)), params)
+    drops = state.drops.after(is_finite)
+    return drops.or_nan(directions), EigentuneState(count, drops, peak, state.forms, means, factors)
 
 
-def _gains(factors: Stacks, power: jax.Array) -> dict[str, jax.Array]:
-    """Per matrix, the factor on its step: flatter matrices take longer ones. Vectors keep 1."""
-    gains = {name: jnp.ones_like(stack.level) for name, stack in factors.items()}
-    rows = {name: stack.rows for name, stack in factors.items() if stack.columns.size.shape[1] > 1}
-    if rows:
-        covariance = jnp.concatenate([like(s.covariance.mean(1), power) for s in rows.values()])
-        variance = jnp.concatenate([like(s.variance.mean(1), power) for s in rows.values()])
-        joined = relative_slopes(covariance, variance, MATRIX_LIMITS) ** -power
-        parts = jax.lax.split(joined, [len(gains[name]) for name in rows])
-        gains |= {name: like(part, gains[name]) for name, part in zip(rows, parts, strict=True)}
-    return gains
+def _observed(
+    layout: Layout,
+    factors: Stacks,
+    seen: Mapping[str, Any],
+    weights: Mapping[str, jax.Array],
+    now: Now,
+    gap: jax.Array,
+    turns: jax.Array,
+) -> Stacks:
+    def observed(
+        one: Factors, gradient: jax.Array, divisors: Divisors, slow: jax.Array, probes: Any
+    ) -> Factors:
+        t, _, _, (_, _, b3, _, slow_weight, *_) = now.cast(one.level.dtype)
+        own = jnp.minimum(1 - FACTOR_DECAY ** like(gap, t), FACTOR_SHARE), 1 - b3 ** like(gap, t)
+        share, slow_share = (jnp.maximum(1 / t, each) for each in own)
+        of_noise = jnp.maximum(slow_weight, 0.1) ** 2 * (1 - b3) / (1 + b3)
+        persistence = jnp.mean(like(slow, t) ** 2) / of_noise
+        sample = Sample(like(divisors.held(gradient), gradient), probes, persistence)
+        return one.observed(sample, share, slow_share)
+
+    new = {}
+    for group, leaves in layout.groups.items():
+        tall = [leaf.as_matrices(widen(weights[leaf.name])) for leaf in leaves]
+        probes = [
+            jnp.concatenate([probe(x) for x in side]) for side in (tall, [x.mT for x in tall])
+        ]
+        stacks = factors[group.name], *seen[group.name], probes
+        new[group.name] = overwritten(observed, group, layout, *stacks)
+    return branching.differentiable(turns, functools.partial(_turned, layout), new)
 
 
-def _each(formula: Any, factors: Stacks, *stacks: Any, shared: Any = ()) -> Any:
-    """Applies a formula for one matrix to every matrix of every group."""
-
-    def apply(one: Factors, *matrices: jax.Array) -> Any:
-        return formula(one, *matrices, *(like(number, one.level) for number in shared))
-
-    return {name: jax.vmap(apply)(factors[name], *(s[name] for s in stacks)) for name in factors}
+def _turned(layout: Layout, factors: Stacks) -> Stacks:
+    return {g.name: overwritten(Factors.turned, g, layout, factors[g.name]) for g in layout.groups}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _new_stack(group: Group, leaves: int) -> Factors:
-    one = Factors.start(*group.matrix, jnp.dtype(group.dtype))
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (leaves * group.layers, *x.shape)), one)
+def _gains(factors: Stacks, power: jax.Array, layout: Layout) -> dict[str, jax.Array]:
+    """Of the matrices that have a basis. The flatter ones take the longer steps."""
+    names = [group.name for group in layout.groups if any(group.bases)]
+    if not names:
+        return {}
+    fits = [jax.vmap(Factors.regression)(factors[name]) for name in names]
+    covariance, variance = (jnp.concatenate([like(fit[i], power) for fit in fits]) for i in (0, 1))
+    gains = relative_slopes(covariance, variance, GAIN_LIMIT) ** -power
+    return dict(zip(names, jax.lax.split(gains, [len(fit[0]) for fit in fits]), strict=True))
 
 
-def _curvature(state: EigentuneState) -> Tree:
-    """The state does not say which axes were stacked, so each leaf is looked up in `members`."""
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.zeros_like, state.centroid))
-    stacks = _each(Factors.curvature, state.factors) if isinstance(state.factors, dict) else {}
-    for place, leaf in enumerate(leaves):
-        for axes in range(leaf.ndim + 1):
-            name = Group(leaf.shape, axes, leaf.dtype.name).name
-            if name in stacks:
-                is_here = state.members[name] == place
-                found = stacks[name].reshape(-1, *leaf.shape)[is_here.argmax()]
-                leaves[place] = jnp.where(is_here.any(), trees.saturate(found), leaves[place])
-    return jax.tree.unflatten(structure, leaves)
+def _direction(
+    power: jax.Array, gradient: jax.Array, means: Means, factors: Factors, gain: Any
+) -> jax.Array:
+    """With no basis it is Adam's. With no gradient an entry comes to rest, as Adam's does."""
+    momentum = means.momentum
+    step = plain = jnp.clip(momentum, -1, 1)
+    if gain is not None:
+        step = factors.direction(momentum, *(like(x, factors.level) for x in (gain, power)))
+    return jnp.where(gradient == 0, plain / 2, like(step, momentum))

@@ -65,7 +65,7 @@ class CentroidState(NamedTuple):
     def answer(self, params: Tree) -> Tree:
         return self.average.answer(params)
 
-    def curvature(self) -> Tree:
+    def curvature(self, params: Tree) -> Tree:
         return self.regression.curvature(self.trust_radius)
 
     def diagnostics(self) -> dict[str, jax.Array]:

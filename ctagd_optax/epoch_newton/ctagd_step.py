@@ -66,7 +66,7 @@ class CtagdState(NamedTuple):
     def buffer(self) -> Tree:
         return self.sums.curvature
 
-    def curvature(self) -> Tree:
+    def curvature(self, params: Tree = None) -> Tree:
         """Ĥ = clip(num / (den + ε), λ_min, λ_max)."""
         return jax.tree.map(
             lambda h: jnp.clip(h, like(self.min_curvature, h), like(self.max_curvature, h)),

@@ -115,7 +115,7 @@ def test_fully_sharded(name, axis_type):
         assert last.sharding.is_equivalent_to(first.sharding, first.ndim)
         if last.shape == params["w"].shape:
             assert last.sharding.is_equivalent_to(params["w"].sharding, 2)
-        if last.ndim == 3:  # A stack of factors.
+        if last.ndim == 3 and last.shape[1] > 1:  # A stack of matrices, or of columns.
             assert last.addressable_data(0).size == last.size // 8
     if name not in IN_A_BASIS:  # A product of matrices must cross their shards.
         text = step.as_text()

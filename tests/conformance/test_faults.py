@@ -239,6 +239,7 @@ def test_the_largest_budget_ends_on_time(variant):
     assert done.tolist() == [False, False, True, True, True]
 
 
+@pytest.mark.long_run
 @pytest.mark.parametrize("variant", ["paper", "practical"])
 def test_an_epoch_whose_weights_pass_int32(variant):
     hessian, steps = jnp.array([0.5, 2.0]), 70_000

@@ -176,3 +176,14 @@ def test_complex_leaves_once_split(name):
     real = outcome(tx, real_gradient, {"re": z["z"].real, "im": z["z"].imag}, 12)
     for found, expected in zip(split, real, strict=True):
         assert_close({"re": found["z"].real, "im": found["z"].imag}, expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["eigentune", "ctagd"])
+def test_multi_steps_that_skips_bad_micro_batches_loses_only_those(name):
+    def grad_fn(params, t, _):
+        return optax.tree.scale(jnp.where(t == 5, jnp.nan, 1), gradient(params, t))
+
+    tx = optax.MultiSteps(optimizer(name), 2, should_skip_update_fn=optax.skip_not_finite)
+    params, state, _ = run(tx, grad_fn, start(), 21)
+    chex.assert_tree_all_finite(params)
+    assert (state.gradient_step, co.diagnostics(state)["dropped"]) == (10, 0)

@@ -59,7 +59,7 @@ def assert_trains_on(name, saved, t=SAVED_AT):
 
 @every_method
 def test_a_state_of_the_newest_format_resumes_to_the_same_end(name):
-    data = (SAVED / "format-3" / f"{name}.msgpack").read_bytes()
+    data = max(SAVED.glob(f"format-*/{name}.msgpack")).read_bytes()
     saved = flax.serialization.from_bytes(template(name), data)
     assert_close(resumed(name, saved["run"]), saved["outcome"], 1e-4)
     chex.assert_trees_all_equal(upgraded(data, template(name)), saved)

@@ -12,7 +12,7 @@ from tests.driving import assert_close, run
 
 SHAPE, STEPS = (80, 10), 200  # One partial basis and one whole.
 NOISE = np.random.default_rng(0).normal(size=(STEPS, *SHAPE)).astype(np.float32)
-TX = co.eigentune(optax.linear_schedule(0.01, 0.005, STEPS), weight_decay=0.1)
+TX = co.eigentune(optax.linear_schedule(0.01, 0.005, STEPS), weight_decay=0.1, eps=0.0)
 
 
 @jax.jit
@@ -28,7 +28,7 @@ def losses(factors):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e-8, 1e12, 1e36])
-def test_the_scale_of_the_loss_does_not_matter(scale):
+def test_with_no_eps_the_scale_of_the_loss_does_not_matter(scale):
     assert_close(losses(np.full(STEPS, scale)), losses(np.ones(STEPS)), 1e-2)
 
 
@@ -36,6 +36,11 @@ def test_the_scale_of_the_loss_does_not_matter(scale):
 def test_one_huge_gradient_costs_a_few_updates(at):
     spoiled = losses(np.where(np.arange(STEPS) == at, 1e12, 1))
     assert spoiled[-1] < losses(np.ones(STEPS))[-13]
+
+
+def test_a_huge_gradient_is_counted():
+    state = trained(np.float32(np.where(np.isin(np.arange(STEPS), (50, 150)), 1e12, 1))).state
+    assert co.diagnostics(state)["clipped"] == 2
 
 
 @pytest.mark.parametrize("at", [0, 9, 49])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import ctagd_optax as co
 from ctagd_optax.eigenbasis.sides import Side
-from ctagd_optax.eigenbasis.spectrum import flattened
+from ctagd_optax.eigenbasis.spectrum import flattening
 from tests.driving import assert_close, run
 from tests.reference import eigentune as reference
 
@@ -21,30 +21,37 @@ def covariance(rng, eigenvalues):
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(("shape", "ranks"), [((7, 5), (7, 5)), ((70, 12), (32, 12))])
-@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "ranks", "transposed"), [((7, 5), (7, 5), False), ((70, 12), (32, 12), True)]
+)
 def test_follows_the_transcription(shape, ranks, transposed):
-    rng = np.random.default_rng(0)
+    """Of two layers, one has faint rows and a gradient that persists, so its whitening fades."""
+    rng, steps = np.random.default_rng(0), 340
     left, right = (covariance(rng, np.geomspace(0.2, 3, n)) for n in shape)
-    noise, start = rng.normal(size=(90, *shape)), rng.normal(size=shape)
-    noise[20] *= 1e6
-    noise[25] = 0
+    noise, start = rng.normal(size=(steps, 2, *shape)), rng.normal(size=(2, *shape))
+    noise[20], noise[30] = 1e6 * noise[20], 5 * noise[30]
+    start[1] *= 30
+    weights = np.ones((steps, 2, *shape))
+    weights[:, 1, 0], weights[50:60, 0, 1] = 1e-3, 0
 
     def gradient(w, t):
-        return left @ (w + jnp.asarray(noise)[t]) @ right
+        return jnp.asarray(weights)[t] * (left @ (w + jnp.asarray(noise)[t]) @ right)
 
-    flip = jnp.transpose if transposed else jnp.asarray
-    numbers = dict(b1=0.5, b2=0.9, b3=0.93, slow_weight=0.8, curvature_power=0.6, turn_every=2)  # noqa: C408
-    tx = co.eigentune(0.02, weight_decay=0.0, **numbers)
-    seen = run(tx, lambda w, t, _: flip(gradient(flip(w), t)), flip(start), 90).seen
-    expected = np.array(list(reference.train(gradient, start, 90, 0.02, ranks, *numbers.values())))
-    assert_close(jax.vmap(flip)(seen), expected, 1e-4)
+    def flip(stack):
+        return stack.mT if transposed else stack
+
+    numbers = dict(b1=0.5, b2=0.96, b3=0.93, eps=1e-3, slow_weight=0.8, curvature_power=0.4)  # noqa: C408
+    tx = co.eigentune(0.02, weight_decay=0.0, turn_every=8, stacked_axes=1, **numbers)
+    _, state, seen = run(tx, lambda w, t, _: flip(gradient(flip(w), t)), flip(start), steps)
+    expected = reference.train(gradient, start, steps, 0.02, ranks, *numbers.values(), 8)
+    assert_close(flip(seen), np.array(list(expected)), 1e-4)
+    assert next(iter(state[0].factors.values())).drift[1] > np.log(2)
 
 
 @jax.jit
 def settled(side, root):
     def step(_, side):
-        return side.observe(side.rotated(root), jnp.mean(root**2), jnp.float32(1))[0].turned()
+        return side.observed(root, jnp.mean(root**2), jnp.float32(1))[0].turned()
 
     return jax.lax.fori_loop(0, 300, step, side).basis
 
@@ -53,7 +60,7 @@ def settled(side, root):
 @given(seed=st.integers(0, 2**32), decades=st.floats(1, 4))
 def test_a_whole_basis_reaches_the_eigenvectors(seed, decades):
     root = covariance(np.random.default_rng(seed), np.logspace(0, -decades / 2, 12))
-    basis = settled(Side.start(12, 12, jnp.float32), np.float32(root))
+    basis = settled(Side.start(12, 12, True, "float32", "float32"), np.float32(root))
     overlaps = abs(np.linalg.eigh(root @ root.T)[1].T @ basis)
     assert overlaps.max(1).min() > 0.999
     assert_close(basis.T @ basis, np.eye(12))
@@ -63,7 +70,7 @@ def test_a_whole_basis_reaches_the_eigenvectors(seed, decades):
 @given(seed=st.integers(0, 2**32))
 def test_a_partial_basis_reaches_the_leading_eigenvectors(seed):
     root = covariance(np.random.default_rng(seed), np.geomspace(1, 1e-3, 80))
-    basis = settled(Side.start(80, 8, jnp.float32), np.float32(root))
+    basis = settled(Side.start(80, 8, True, "float32", "float32"), np.float32(root))
     leading = np.linalg.eigh(root @ root.T)[1][:, -24:]
     assert basis.shape == (80, 32)
     assert abs(leading.T @ basis).max(1).min() > 0.98
@@ -76,7 +83,7 @@ def test_flattening_is_near_its_formula(seed, decades):
     sigma = np.logspace(0, -decades, 24)
     root = covariance(np.random.default_rng(seed), sigma)
     expected = 2 * sigma / np.sqrt(1 + 2 * sigma**2 / np.mean(sigma**2))
-    found = np.linalg.eigvalsh(np.float64(flattened(jnp.float32(root))))[::-1]
+    found = np.linalg.eigvalsh(root @ flattening(jnp.float32(root @ root), jnp.float32))[::-1]
     np.testing.assert_allclose(found, expected, rtol=0.2)
 
 

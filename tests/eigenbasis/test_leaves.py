@@ -1,15 +1,18 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import serialization
 
 import ctagd_optax as co
-from ctagd_optax.eigenbasis.layout import Layout
+from ctagd_optax.eigenbasis import chunks
 from tests.driving import assert_close, run
 
 
 def size(tree):
-    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def shaped(shape):
@@ -17,32 +20,13 @@ def shaped(shape):
 
 
 @pytest.mark.parametrize(
-    ("shape", "layers", "matrix"),
-    [
-        ((), 1, (1, 1)),
-        ((9,), 1, (9, 1)),
-        ((64, 1, 1), 1, (64, 1)),  # An Equinox convolution's bias.
-        ((3, 3, 64, 128), 1, (576, 128)),  # Flax's convolution,
-        ((128, 64, 3, 3), 1, (128, 576)),  # and Equinox's.
-        ((768, 12, 64), 1, (768, 768)),  # Attention's query,
-        ((12, 64, 768), 1, (768, 768)),  # its output,
-        ((768, 4, 64), 1, (768, 256)),  # and a key that heads share.
-        ((12, 768, 3072), 12, (768, 3072)),  # Under `scan`.
-        ((6, 768, 12, 64), 6, (768, 768)),
-    ],
-)
-def test_how_a_shape_is_read(shape, layers, matrix):
-    ((group, _),) = Layout.of(shaped(shape), None).groups
-    assert (group.layers, group.matrix) == (layers, matrix)
-
-
-@pytest.mark.parametrize(
     ("shapes", "copies"),
     [
-        ([(768, 768)] * 4 + [(768, 3072), (3072, 768), (768,)], 6.6),
-        ([(128_000, 4096)], 3.1),
-        ([(4096, 8), (8, 4096)], 3.5),
-        ([(20_000, 20_000)], 3.3),
+        ([(768, 768)] * 4 + [(768, 3072), (3072, 768), (768,)], 2.8),
+        ([(64, 64)] * 4 + [(64, 256), (256, 64)], 3),
+        ([(128_000, 4096)], 1.7),
+        ([(4096, 8), (8, 4096)], 3),
+        ([(20_000, 20_000)], 1.8),
     ],
 )
 def test_the_state_is_bounded(shapes, copies):
@@ -95,3 +79,27 @@ def test_weight_decay_and_its_mask_are_adamws():
 
 def zeros(params, *_):
     return optax.tree.zeros_like(params)
+
+
+def test_a_stack_that_is_worked_on_in_chunks_trains_as_a_whole_one(monkeypatch):
+    layers = jax.random.normal(jax.random.key(0), (8, 6, 5))
+
+    def trained():
+        jax.clear_caches()
+        return run(
+            co.eigentune(0.01, stacked_axes=1), lambda w, t, _: w + jnp.sin(t * layers), layers, 50
+        ).params
+
+    whole = trained()
+    monkeypatch.setattr(chunks, "SMALLEST", 60)
+    assert_close(trained(), whole, 1e-4)
+
+
+def test_a_state_restored_by_name_into_reordered_fields_is_right():
+    old, new = collections.namedtuple("Old", "up down"), collections.namedtuple("New", "down up")
+    tx, params = co.eigentune(0.01), old(*jax.random.normal(jax.random.key(0), (2, 4, 4)))
+    params, state, _ = run(tx, noisy, params, 20)
+    reordered = new(**params._asdict())
+    restored = serialization.from_bytes(tx.init(reordered), serialization.to_bytes(state))
+    found = tx.update(reordered, restored, reordered)[0]
+    assert_close(found._asdict(), tx.update(params, state, params)[0]._asdict(), 1e-6)

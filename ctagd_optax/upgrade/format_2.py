@@ -1,9 +1,6 @@
-"""Opening checkpoints whose state has an earlier layout. No other module knows of those."""
+"""The states of formats 1 and 2, and what each becomes."""
 
 import collections
-import contextlib
-import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +19,7 @@ from ctagd_optax.epoch_newton.fit_quality import GradientSizes, confidence
 from ctagd_optax.epoch_newton.quantile import Quantile
 from ctagd_optax.epoch_newton.regression import Regression
 from ctagd_optax.epoch_newton.secants import SecantSums
+from ctagd_optax.upgrade.blanks import blank
 from ctagd_optax.variance_reduction.algorithm_1 import Algorithm1State
 from ctagd_optax.variance_reduction.algorithm_2 import Algorithm2State, Path
 from ctagd_optax.variance_reduction.blocks import AdaGradState, MomentumState, StormState
@@ -32,33 +30,6 @@ from ctagd_optax.variance_reduction.query import Query
 from ctagd_optax.variance_reduction.rules import AdaGradScale
 from ctagd_optax.variance_reduction.samples import SampleStream
 from ctagd_optax.variance_reduction.stages import Stage, is_in
-
-
-def upgrade_state(restore: Callable[[Tree], Tree], target: Tree) -> Tree:
-    """Restores a checkpoint of any release, in today's layout.
-
-    Args:
-        restore: From a template to the restored tree, as
-            `lambda template: flax.serialization.from_bytes(template, data)`. It is called with one
-            layout after another, and must raise for those that do not fit.
-        target: What you would restore into: a fresh optimizer state, or any tree that holds one.
-
-    Returns:
-        The restored tree, which gives the same answer and trains on.
-    """
-    errors = []
-    for layout in (None, *_LAYOUTS):
-        try:
-            with _old_classes():
-                restored = restore(_template(target, layout))
-        except Exception as error:  # Each library has its own errors for a tree that does not fit.
-            errors.append(error)
-        else:
-            return _upgraded(target, restored)
-    raise ValueError(
-        f"The checkpoint fits no release's layout of `target`. For today's: {errors[0]!r}"
-    ) from ExceptionGroup("One error per layout, the newest first", errors)
-
 
 # The records of formats 1 and 2, under the names that a pickle knows them by. A field is a tree
 # like the params, the base's state, a record, or an array: `per_leaf` and `scores` are vectors.
@@ -134,36 +105,19 @@ def _record(name: str, layout: str) -> tuple[Any, list[str]]:
 
 _OLD = {name.split(".")[-1]: _record(name.split(".")[-1], x) for name, x in _RECORDS.items()}
 _OLD |= {record.__name__: (record, kinds.split()) for record, kinds in _UNCHANGED.items()}
+PICKLED = {path: _OLD[path.split(".")[-1]][0] for path in (*_RECORDS, *_MOVED) if "." in path}
 
 
-@contextlib.contextmanager
-def _old_classes() -> Iterator[None]:
-    """Lets `pickle` find the old records, by standing in for the modules that held them."""
-    stand_ins: dict[str, Any] = {}
-    for path, name in (full.rsplit(".", 1) for full in (*_RECORDS, *_MOVED) if "." in full):
-        path = f"ctagd_optax.{path}"
-        if path not in stand_ins:
-            stand_ins[path] = types.ModuleType(path)
-            vars(stand_ins[path]).update(getattr(sys.modules.get(path), "__dict__", {}))
-        setattr(stand_ins[path], name, _OLD[name][0])
-    present = {path: sys.modules[path] for path in stand_ins if path in sys.modules}
-    sys.modules.update(stand_ins)
-    try:
-        yield
-    finally:
-        for path in stand_ins:
-            del sys.modules[path]
-        sys.modules.update(present)
+def templates(target: Tree) -> Iterator[Tree]:
+    return (_template(target, layout) for layout in _LAYOUTS)
 
 
 def _has_old_layout(node: Any) -> bool:
     return type(node) in _CONVERSIONS
 
 
-def _template(target: Tree, centroid: str | None) -> Tree:
+def _template(target: Tree, centroid: str) -> Tree:
     """A copy of `target`, in the layout whose record for centroid Newton is this."""
-    if centroid is None:
-        return jax.tree.map(lambda leaf: leaf, target)
 
     def convert(fresh: Any) -> Any:
         if not _has_old_layout(fresh):
@@ -198,15 +152,8 @@ def _blank(kind: str, fresh: Any, scores: int, centroid: str) -> Any:
         return jax.tree.map(lambda leaf: leaf, buffer)
     length = {"key": 2, "scores": scores, "per_leaf": max(len(jax.tree.leaves(buffer)), 1)}
     dtypes = {"int": jnp.int32, "bool": bool, "key": jnp.uint32, "float32": jnp.float32}
-
-    def array(scalar: Any) -> Any:
-        shape = (*scalar.shape, length[kind]) if kind in length else scalar.shape
-        dtype = dtypes.get(kind, trees.wide_dtype(buffer))
-        if isinstance(scalar, jax.ShapeDtypeStruct):
-            return scalar.update(shape=shape, dtype=dtype)
-        return jnp.zeros_like(scalar, dtype, shape=shape)
-
-    return jax.tree.map(array, fresh.drops.total)
+    shape = (length[kind],) if kind in length else ()
+    return blank(fresh.drops.total, shape, dtypes.get(kind, trees.wide_dtype(buffer)))
 
 
 def _buffer(fresh: Any) -> Tree:
@@ -218,12 +165,12 @@ def _buffer(fresh: Any) -> Tree:
     return blocks.get(type(fresh), lambda: fresh.buffer)()
 
 
-def _upgraded(target: Tree, restored: Tree) -> Tree:
+def upgraded(target: Tree, restored: Tree) -> Tree:
     def convert(fresh: Any, old: Any) -> Any:
         if not _has_old_layout(fresh):
             return old
         has_base = "base" in fresh._fields
-        base = {"base": _upgraded(fresh.base, old.base)} if has_base else {}
+        base = {"base": upgraded(fresh.base, old.base)} if has_base else {}
         if type(old) is type(fresh):
             return old._replace(**base)
         if has_base:
