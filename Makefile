@@ -1,8 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-SAVE_PLOTS ?= --inplace
 
-.PHONY: demo test lint docs notebooks benchmarks device install
+.PHONY: demo test lint docs notebooks benchmarks h100 device install
 
 demo: $(VENV)/.benchmarks
 	$(VENV)/bin/python -m benchmarks.demo
@@ -19,21 +18,22 @@ docs: $(VENV)/.docs
 	$(VENV)/bin/mkdocs build
 
 notebooks: $(VENV)/.docs
-	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute $(SAVE_PLOTS) notebooks/*.ipynb
+	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
 device: $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks.device
 
 benchmarks: $(VENV)/.fine-tuning
-	set -e; for name in steps_to_loss pretraining fine_tuning step_cost convergence accuracy \
-		curvature tuning_free rates; do \
-		$(VENV)/bin/python -m benchmarks.$$name; \
-	done
+	$(VENV)/bin/python -m benchmarks steps seconds scaling ablation drop_in fine_tuning cost \
+		epochs tuning_free rates
+
+h100: $(VENV)/.h100
+	$(VENV)/bin/python -m benchmarks h100
 
 install: $(VENV)/.test $(VENV)/.lint $(VENV)/.docs
 
 # Each stamp stands for one installed extra.
-$(addprefix $(VENV)/.,benchmarks fine-tuning test lint docs): $(VENV)/.%: pyproject.toml | $(VENV)
+$(addprefix $(VENV)/.,benchmarks fine-tuning h100 test lint docs): $(VENV)/.%: pyproject.toml | $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -e ".[$*]"
 	touch $@
 

@@ -1,7 +1,9 @@
 """The data sets. A file is downloaded into a cache unless it is in the folder `$CTAGD_DATA`."""
 
+import functools
 import gzip
 import os
+import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +40,7 @@ def digits() -> tuple[Split, Split]:
     return train, test
 
 
+@functools.cache
 def fashion_mnist() -> tuple[Split, Split]:
     """The training and test sets, as rows of 784 pixels from 0 to 1."""
 
@@ -56,6 +59,15 @@ def fashion_mnist() -> tuple[Split, Split]:
 def tiny_shakespeare() -> str:
     path = _fetch("tinyshakespeare.txt", _SHAKESPEARE_URL, f"sha256:{_SHAKESPEARE_SHA256}")
     return path.read_text("utf-8")
+
+
+@functools.cache
+def python_library() -> bytes:
+    """The source of Python's own library, some 30 MB; or the file `$CTAGD_TEXT`."""
+    if text := os.environ.get("CTAGD_TEXT"):
+        return Path(text).read_bytes()
+    files = sorted(Path(sysconfig.get_paths()["stdlib"]).glob("**/*.py"))
+    return b"".join(path.read_bytes() for path in files if "site-packages" not in path.parts)
 
 
 def _fetch(name: str, url: str, checksum: str) -> Path:

@@ -3,6 +3,7 @@
 import argparse
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
@@ -13,9 +14,10 @@ from tqdm import tqdm
 
 import ctagd_optax as co
 from benchmarks import data, reporting
-from benchmarks.classifiers import Classifier, classifier
+from benchmarks.models import MLP
 
 BATCH = 32
+MODEL: Any = MLP((64,))
 
 
 def optimizers(steps_per_epoch: int, epochs: int) -> dict[str, optax.GradientTransformation]:
@@ -33,27 +35,32 @@ def optimizers(steps_per_epoch: int, epochs: int) -> dict[str, optax.GradientTra
     }
 
 
-@jax.jit
-def train_step(state: TrainState, problem: Classifier, rows: np.ndarray) -> TrainState:
-    return state.apply_gradients(grads=jax.grad(problem.loss)(state.params, rows))
+def loss(params: Any, inputs: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(
+        MODEL.apply(params, inputs), labels
+    ).mean()
 
 
 @jax.jit
-def evaluate(state: TrainState, problem: Classifier) -> tuple[jax.Array, jax.Array]:
+def train_step(state: TrainState, *batch: Any) -> TrainState:
+    return state.apply_gradients(grads=jax.grad(loss)(state.params, *batch))
+
+
+@jax.jit
+def evaluate(state: TrainState, seen: Any, test: Any) -> tuple[jax.Array, jax.Array]:
     weights = co.eval_params(state.opt_state, state.params)
-    return problem.loss(weights), problem.accuracy(weights)
+    is_right = MODEL.apply(weights, test.inputs).argmax(-1) == test.labels
+    return loss(weights, *seen), 100 * is_right.mean()
 
 
-def train(
-    problem: Classifier, name: str, tx: optax.GradientTransformation, epochs: int
-) -> np.ndarray:
+def train(splits: Any, name: str, tx: optax.GradientTransformation, epochs: int) -> np.ndarray:
     """The training loss and the test accuracy after each epoch."""
-    state = TrainState.create(apply_fn=problem.model.apply, params=problem.start(), tx=tx)
-    rng, history = np.random.default_rng(0), []
-    for _ in tqdm(range(epochs), f"{name:22}", unit="epoch", ncols=90):
-        for rows in rng.permutation(len(problem.train.labels)).reshape(-1, BATCH):
-            state = train_step(state, problem, rows)
-        history.append(jax.device_get(evaluate(state, problem)))
+    (inputs, labels), rng, history = splits[0], np.random.default_rng(0), []
+    state = TrainState.create(apply_fn=None, params=MODEL.init(jax.random.key(0), inputs), tx=tx)
+    for _ in tqdm(range(epochs), f"{name:22}", unit="epoch", ncols=90, disable=None):
+        for rows in rng.permutation(len(labels)).reshape(-1, BATCH):
+            state = train_step(state, inputs[rows], labels[rows])
+        history.append(jax.device_get(evaluate(state, *splits)))
     return np.array(history)
 
 
@@ -78,11 +85,11 @@ def main(arguments: list[str] | None = None) -> None:
     if options.epochs < 1:
         parser.error("--epochs must be at least 1")
 
-    problem = classifier(data.digits(), hidden=(64,), batch=BATCH)
+    splits = data.digits()
     histories, rows = {}, []
-    for name, tx in optimizers(len(problem.train.labels) // BATCH, options.epochs).items():
+    for name, tx in optimizers(len(splits[0].labels) // BATCH, options.epochs).items():
         start = time.perf_counter()
-        histories[name] = train(problem, name, tx, options.epochs)
+        histories[name] = train(splits, name, tx, options.epochs)
         loss, accuracy = histories[name][-1]
         rows.append([name, f"{loss:.4f}", f"{accuracy:.1f}%", f"{time.perf_counter() - start:.1f}"])
     headers = ["Optimizer", "Training loss", "Test accuracy", "Seconds, with compiling"]

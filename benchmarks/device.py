@@ -1,19 +1,18 @@
-"""Tests and times the package on whatever accelerator is present, and writes the tables."""
+"""Tests and times the package on whatever accelerator is present, at its default precision."""
 
 import argparse
-import os
 import re
 import subprocess
 import sys
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
 from benchmarks import reporting
-from benchmarks.pretraining import contest, workloads
-from benchmarks.pretraining import report as pretraining_report
-from benchmarks.step_cost import cases, methods, report
+from benchmarks.cost import trees
+from benchmarks.tables import cost, scaling, seconds, steps
+from benchmarks.workloads import GPTS
 
 TESTS = [
     "tests/conformance/test_jax.py::test_one_compilation_with_donation_and_strict_promotion",
@@ -24,40 +23,34 @@ TESTS = [
 
 def run_tests() -> str:
     """In a process of their own, before this one takes the device."""
-    exact = os.environ | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
     command = [sys.executable, "-m", "pytest", "-q", "--core", "--tb=line", *TESTS]
-    done = subprocess.run(command, cwd=reporting.ROOT, env=exact, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=reporting.ROOT, capture_output=True, text=True)
     return f"```text\n{done.stdout}{done.stderr if done.returncode else ''}```"
+
+
+def parts(tree: str, workloads: list[str]) -> Iterator[str]:
+    yield run_tests()
+    yield cost.of_tree(tree, cost.on_tree(tree, trees.MATRIX))
+    for workload in workloads:
+        row = {method: scaling.measure(workload, method, lanes=1) for method in trees.MATRIX}
+        yield steps.gains({workload: row})
+        yield seconds.tables({workload: {"all": seconds.timings(workload, row)}})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=reporting.RESULTS, help="the tables' folder")
-    folder = parser.parse_args().out
-    parts = [run_tests()]
-
-    on_cpu = jax.default_backend() == "cpu"
-    layers, width, vocabulary = (2, 64, 512) if on_cpu else (12, 768, 50_257)
-    costs = cases.by_transformer(
-        layers, width, vocabulary, chosen=methods.DEFAULTS | methods.MATRIX
-    )
-    parts.append(report.of_tree(f"transformer, {layers} layers of width {width}", costs))
-    waits = ([method, f"{row['host']:.0%}"] for method, row in costs.items())
-    parts.append(reporting.table(["", "Share of an update for which the host waits"], waits))
-
-    name = "tiny" if on_cpu else "small"
-    size = workloads.SIZES[name]._replace(horizon=40 if on_cpu else 200)
-    tuned = reporting.load("pretraining")["rows"]["GPT"]  # For the momenta.
-    starts = {method: tuned[method]["settings"] | {"rate": size.rate} for method in contest.MAIN}
-    with tempfile.TemporaryDirectory() as runs:
-        row = contest.measure(workloads.gpt(size), size.horizon, starts, Path(runs), is_timed=True)
-    parts.append(pretraining_report.tables({f"GPT, {name}, {size.horizon} steps": row}))
-
-    device = jax.devices()[0].device_kind
-    text = "\n\n".join([f"# {reporting.machine()}", *parts]) + "\n"
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"device-{re.sub(r'[^a-z0-9]+', '-', device.lower())}.md").write_text(text, "utf-8")
-    print(text)
+    parser.add_argument("--tree", default="GPT-2 small", choices=trees.TREES)
+    parser.add_argument("--workloads", nargs="*", default=list(GPTS))
+    options, done = parser.parse_args(), []
+    options.out.mkdir(parents=True, exist_ok=True)
+    for part in parts(options.tree, options.workloads):  # So an interrupted run keeps its tables.
+        print(part, flush=True)
+        done.append(part)
+        if len(done) > 1:
+            name = re.sub(r"[^a-z0-9]+", "-", jax.devices()[0].device_kind.lower())
+            text = "\n\n".join([f"# {reporting.machine()}", *done]) + "\n"
+            (options.out / f"device-{name}.md").write_text(text, "utf-8")
 
 
 if __name__ == "__main__":

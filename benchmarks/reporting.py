@@ -4,7 +4,7 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from tabulate import tabulate
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PLOTS = ROOT / "docs" / "plots"
-RUNS = ROOT / ".runs"  # Finished runs. Delete a benchmark's after changing what it measures.
 
 
 def machine() -> str:
@@ -23,6 +22,11 @@ def machine() -> str:
     cpu = f"{os.cpu_count()} {platform.machine()} CPU cores"
     hardware = cpu if device.platform == "cpu" else device.device_kind
     return f"{hardware}, jax {jax.__version__}, optax {optax.__version__}"
+
+
+def runs() -> Path:
+    """This machine's finished runs. Delete a method's after changing it."""
+    return Path(os.environ.get("CTAGD_RUNS", ROOT / ".runs")) / machine()
 
 
 def save(name: str, rows: Any) -> None:
@@ -39,6 +43,13 @@ def load(name: str) -> dict[str, Any]:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+
+
+def grid(title: str, rows: Mapping[str, Any], cell: Callable[[str, str], Any]) -> str:
+    """A line for each method and a column for each workload, from `cell(workload, method)`."""
+    methods = dict.fromkeys(method for row in rows.values() for method in row)
+    body = ([m, *(cell(w, m) if m in row else "" for w, row in rows.items())] for m in methods)
+    return table([title, *rows], body)
 
 
 def page_of(name: str) -> Path:

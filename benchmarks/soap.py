@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from ctagd_optax.common.branching import branch
+
 MAX_SIDE = 10_000
 
 
@@ -30,7 +32,7 @@ def soap(
     b1: ArrayLike = 0.95,
     b2: ArrayLike = 0.95,
     weight_decay: Any = 0.01,
-    frequency: int = 10,
+    frequency: ArrayLike = 10,
 ) -> optax.GradientTransformation:
     def init(params: Any) -> Any:
         return jnp.zeros((), jnp.int32), [_start(leaf) for leaf in jax.tree.leaves(params)]
@@ -52,8 +54,9 @@ def soap(
                 for axis, (gram, basis) in leaf.sides.items()
             }
             new.append(Leaf(momentum, squares, sides))
-        work = [lambda x, f=f: [f(leaf) for leaf in x] for f in (lambda x: x, _refresh, _decompose)]
-        new = jax.lax.switch(jnp.where(is_running, count % frequency == 0, 2), work, new)
+        new = branch(~is_running, lambda new: [_decompose(leaf) for leaf in new], new)
+        is_due = is_running & (count % frequency == 0)
+        new = branch(is_due, lambda new: [_refresh(leaf) for leaf in new], new)
         return jax.tree.unflatten(structure, steps), (count + 1, new)
 
     return optax.chain(

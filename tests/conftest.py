@@ -27,6 +27,11 @@ def forget_compiled_programs():
     jax.clear_caches()
 
 
+@pytest.fixture(autouse=True)
+def no_stored_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("CTAGD_RUNS", str(tmp_path))
+
+
 @pytest.fixture
 def float64():
     jax.config.update("jax_enable_x64", True)

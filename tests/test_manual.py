@@ -1,10 +1,10 @@
-import importlib
 import re
 
 import pytest
 
 import ctagd_optax as co
 from benchmarks import demo, reporting
+from benchmarks.__main__ import table_named
 
 
 def examples(page):
@@ -35,23 +35,9 @@ def test_the_api_page_lists_every_public_name():
     assert sorted(re.findall(r"^ +- (\w+)$", text, flags=re.M)) == sorted(co.__all__)
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        "convergence.report",
-        "step_cost.report",
-        "curvature",
-        "rates",
-        "accuracy",
-        "steps_to_loss.report",
-        "pretraining.report",
-        "fine_tuning.report",
-        "tuning_free.report",
-    ],
-)
-def test_the_tables_come_from_the_committed_results(module):
-    name = module.removesuffix(".report")
-    tables = importlib.import_module(f"benchmarks.{module}").tables(reporting.load(name)["rows"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in reporting.RESULTS.glob("*.json")))
+def test_the_tables_come_from_the_committed_results(name):
+    tables = table_named(name).tables(reporting.load(name)["rows"])
     assert reporting.with_section(name, tables) == reporting.page_of(name).read_text("utf-8")
 
 

@@ -6,11 +6,12 @@ import pytest
 from flax.training.train_state import TrainState
 
 import ctagd_optax as co
-from benchmarks import data, runs
-from benchmarks.classifiers import classifier
+from benchmarks import data
 from benchmarks.oracles import KINDS, Oracle
-from benchmarks.runs import METHODS
 from tests.driving import run
+from tests.variance_reduction import runs
+from tests.variance_reduction.classifiers import classifier
+from tests.variance_reduction.runs import METHODS
 
 
 def diagnostics_of(tx, oracle, steps, shared):

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import ctagd_optax as co
-from benchmarks.tuning_free import contest, problems
+from benchmarks.harness.training import Trainer, Trial
 from tests.driving import assert_close, run
 
 FACTORIES = {"adaptive_vr": functools.partial(co.adaptive_vr, 1000), "anytime_vr": co.anytime_vr}
@@ -36,14 +36,18 @@ def test_finds_the_scale_of_the_weights_and_of_each_coordinate(make):
     assert jax.vmap(relative_error)(jnp.logspace(-4, 4, 5)).max() < 0.05
 
 
-@pytest.mark.parametrize("method", contest.OURS)
+@pytest.mark.parametrize("method", FACTORIES)
 @pytest.mark.parametrize(
     ("problem", "limit"),
-    [("poisson", -1.5), ("gaussian", -0.7), ("breast_cancer", 0.2), ("embedding", 0.1)],
+    [
+        ("Poisson regression", -1.5),
+        ("Gaussian mean and variance", -0.7),
+        ("breast cancer, unscaled", 0.2),
+        ("2000 × 8 embedding", 0.1),
+    ],
 )
 def test_trains_problems_that_unit_steps_ruin(method, problem, limit):
-    tx = contest.OURS[method](0)
-    assert contest.train(getattr(problems, problem)(), tx, 0, contest.BUDGET)[0] < limit
+    assert Trainer(problem, method).curves([Trial({"rate": 1.0})]) < limit
 
 
 @both

@@ -1,0 +1,1 @@
+"""What an update costs: measured on this machine, and modelled for an H100."""

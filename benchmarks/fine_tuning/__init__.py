@@ -1,1 +1,0 @@
-"""Fine-tuning a pretrained text encoder, in full and with LoRA."""

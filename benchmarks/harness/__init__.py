@@ -1,0 +1,1 @@
+"""One workload interface, one trainer, one tuner, one store of runs and one gain."""

@@ -1,1 +1,0 @@
-"""Steps and seconds to a loss, for a GPT of any size and a small ResNet."""

@@ -1,1 +1,0 @@
-"""The cost of an update beside `optax.adam`, by size and by interface."""

@@ -1,1 +1,0 @@
-"""Steps to the same test loss, for eigentune and for tuned AdamW, Muon and SOAP."""

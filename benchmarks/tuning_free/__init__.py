@@ -1,1 +1,0 @@
-"""The variance-reduction methods with no setting but the budget, on varied problems."""
