@@ -50,7 +50,6 @@ class Method(NamedTuple):
         warm_up: Any = 0.0,
         final: Any = 0.0,
         clip: Any = None,
-        head_rate: Any = None,
         **settings: Any,
     ) -> Optimizer:
         """The rate rises for a share `warm_up` of the horizon, then decays to a share `final`."""
@@ -64,7 +63,6 @@ class Method(NamedTuple):
         return optax.chain(
             optax.identity() if clip is None else optax.clip_by_global_norm(clip),
             self.make(Run(schedule, steps, seed), **settings),
-            optax.identity() if head_rate is None else _scale(head_rate, _named("head")),
         )
 
 
@@ -73,10 +71,6 @@ def _named(*names: str) -> Callable[[Any], Any]:
         return any(getattr(key, "key", None) in names for key in path)
 
     return functools.partial(jax.tree.map_with_path, is_named)
-
-
-def _scale(factor: Any, mask: Callable[[Any], Any]) -> Optimizer:
-    return optax.masked(optax.scale(factor), mask)
 
 
 def muon(rate: Any, weight_decay: Any = 0.1, beta: Any = 0.95, adam_rate: Any = None) -> Optimizer:
@@ -99,14 +93,16 @@ def muon(rate: Any, weight_decay: Any = 0.1, beta: Any = 0.95, adam_rate: Any = 
         muon_weight_dimension_numbers=lambda params: jax.tree.map(axes, params, is_adams(params)),
         consistent_rms=0.2,  # Puts both its parts on AdamW's scale.
     )
-    return tx if adam_rate is None else optax.chain(tx, _scale(adam_rate, is_adams))
+    return (
+        tx if adam_rate is None else optax.chain(tx, optax.masked(optax.scale(adam_rate), is_adams))
+    )
 
 
 def _of_rate(factory: Callable[..., Optimizer]) -> Callable[..., Optimizer]:
     return lambda run, **settings: factory(run.rate, **settings)
 
 
-def _sgd(rate: Any, weight_decay: Any) -> Optimizer:
+def _sgd(rate: Any, weight_decay: Any = 0.1) -> Optimizer:
     """Its L2 term shrinks the weights about as AdamW's `weight_decay` does."""
     return optax.chain(
         optax.add_decayed_weights(weight_decay / 1000), optax.sgd(rate, momentum=0.9)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -6,8 +7,11 @@ import pytest
 # Nearly all of the suite's time is compiling, which XLA's older CPU emitters do four times as
 # fast. From jax 0.12 on they are gone, and the option is ignored.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+    "XLA_FLAGS",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
+    "--xla_cpu_parallel_codegen_split_count=1",
 )
+gc.set_threshold(100_000)  # Tracing makes many objects, and JAX adds work to every collection.
 
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -1,6 +1,8 @@
 """Plain training loops for the tests."""
 
 import contextlib
+import functools
+import math
 from typing import NamedTuple
 from unittest import mock
 
@@ -27,8 +29,14 @@ def run(tx, grad_fn, params, steps, watch=lambda state, params: params, state=No
         return (params, state), watch(state, params)
 
     start = params, tx.init(params) if state is None else state
-    (params, state), seen = jax.lax.scan(step, start, np.arange(steps, dtype=np.int32))
-    return Trace(params, state, seen)
+    times = np.arange(steps, dtype=np.int32)
+    if steps < 1000:
+        (params, state), seen = jax.lax.scan(step, start, times)
+        return Trace(params, state, seen)
+    # In stretches, since XLA may copy all that a scan has stacked on each of its steps.
+    stretches = times.reshape(-1, math.gcd(steps, 100))
+    (params, state), seen = jax.lax.scan(functools.partial(jax.lax.scan, step), start, stretches)
+    return Trace(params, state, jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), seen))
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -12,7 +12,7 @@ from benchmarks.optimizers import muon
 
 type Shapes = dict[str, tuple[int, ...]]
 
-STEPS = 96  # A whole epoch or budget, and a whole number of eigentune's cycles.
+STEPS = 64  # A whole epoch or budget, and a whole number of eigentune's cycles.
 
 
 def _layers(block: Shapes, layers: int) -> Shapes:
@@ -49,7 +49,6 @@ TREES: dict[str, Callable[[], Shapes]] = {
     "10 leaves of a million": partial(alike, 10, 1000, 1000),
     "200 leaves of a thousand": partial(alike, 200, 25, 40),
     "GPT, 2 layers of width 384": partial(gpt, 384, 2, 512),
-    "GPT, 12 layers of width 128": partial(gpt, 128, 12, 512),
     "GPT-2 small": partial(gpt, 768, 12, 50_304),
     "Llama of 1B": llama,
 }

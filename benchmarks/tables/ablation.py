@@ -25,7 +25,10 @@ RUNS = {
     "transformer": (800, {"rate": 0.01, "warm_up": 0.05, "weight_decay": 0.1}),
     "PPO": (0, {"rate": 7.5e-4, "clip": 0.5, "eps": 1e-5}),
 }
-CELLS = list(product(RUNS, ("whole", *SETTINGS, *PATCHES)))
+CELLS = [
+    *product(["autoencoder", "transformer"], ["whole", *SETTINGS, *PATCHES]),
+    *product(["PPO"], ["whole", "no damping under drift"]),
+]
 
 
 def measure(workload: str, variant: str) -> Any:

@@ -10,13 +10,13 @@ from benchmarks import reporting
 from benchmarks.cost import interfaces, trees
 
 IS_TIMED = True
-ROUNDS = 3
+ROUNDS = 2
 BY_TREE = {
     "10 leaves of a million": trees.DIAGONAL | trees.PAPER,
     "200 leaves of a thousand": trees.DIAGONAL | trees.MATRIX,
     "GPT, 2 layers of width 384": trees.MATRIX,
-    "GPT, 12 layers of width 128": trees.MATRIX,
 }
+ONE_OF_EACH = ("AdamW", "ctagd", "anytime_vr", "eigentune")
 SIZES = {"10,000": 32, "a million": 320}  # Entries in all, and the side of each of 10 leaves.
 CELLS = [
     *((tree, "tree") for tree in BY_TREE),
@@ -49,7 +49,7 @@ def measure(case: str, kind: str) -> Any:
     if kind == "tree":
         return on_tree(case, BY_TREE[case])
     grads = interfaces.gradients(trees.alike(10, SIZES[kind], SIZES[kind]))
-    methods = trees.DIAGONAL | {"eigentune": trees.MATRIX["eigentune"]}
+    methods = {name: (trees.DIAGONAL | trees.MATRIX)[name] for name in ONE_OF_EACH}
     return taking_turns({m: interfaces.INTERFACES[case](tx, grads) for m, tx in methods.items()})
 
 

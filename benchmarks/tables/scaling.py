@@ -9,14 +9,17 @@ from benchmarks.harness.tuning import tuned
 from benchmarks.tables import steps
 from benchmarks.workloads import SCALED
 
-CELLS = list(product(SCALED, ("AdamW", "Muon", "eigentune")))
-SHARES = (0.35, 0.5, 0.7, 1)
+LONGEST = "width 48, 1600 steps"  # The smaller transformer in the table of steps.
+CELLS = list(product([*SCALED, LONGEST], ("AdamW", "Muon", "eigentune")))
+SHARES = (0.3, 0.5, 0.75, 1)
 
 
 def measure(workload: str, method: str, lanes: int = 9) -> Any:
     """The rate and the weight decay are tuned. The rest is as tuned for the table of steps."""
-    settings = reporting.load("steps")["rows"]["transformer"][method]["settings"]
-    choices = {name: (value,) for name, value in settings.items() if name != "rate"}
+    known = reporting.load("steps")["rows"]["transformer"][method]
+    if workload == LONGEST:
+        return known
+    choices = {name: (value,) for name, value in known["settings"].items() if name != "rate"}
     trainer = Trainer(workload, method, lanes=lanes)
     return tuned(
         trainer, choices | {"weight_decay": (0.1, 0.01)}, SHARES if method == "eigentune" else (1,)

@@ -9,10 +9,9 @@ from benchmarks import reporting
 from benchmarks.cost.interfaces import timed
 from benchmarks.harness.gain import gain
 from benchmarks.harness.training import Trainer, Trial
-from benchmarks.tables import steps
 
 IS_TIMED = True
-CELLS = [(workload, "all") for workload in steps.WORKLOADS]
+CELLS = [(workload, "all") for workload in ("autoencoder", "transformer", "larger transformer")]
 STRETCH = 40
 
 

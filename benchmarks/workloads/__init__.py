@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks.harness.workload import Workload
 from benchmarks.models import CNN, MLP, Transformer
-from benchmarks.workloads import drop_in, encoder, networks, small
+from benchmarks.workloads import drop_in, networks, small
 from benchmarks.workloads.networks import gpt, on_images, on_shakespeare
 from benchmarks.workloads.ppo import ppo
 
@@ -13,7 +13,7 @@ type Makers = dict[str, Callable[[], Workload]]
 
 SCALED: Makers = {
     f"width {width}, {steps} steps": partial(on_shakespeare, Transformer(65, 2, width), steps, 1e-2)
-    for width, steps in ((24, 400), (48, 400), (96, 400), (48, 1600))
+    for width, steps in ((24, 400), (48, 400), (96, 400))
 }
 GPTS: Makers = {  # These need an accelerator.
     "GPT": gpt,
@@ -40,6 +40,5 @@ WORKLOADS: Makers = {
     **SCALED,
     **GPTS,
     **DROP_IN,
-    **{f"MiniLM, {mode}": partial(encoder.workload, mode) for mode in encoder.RATES},
     **small.PROBLEMS,
 }

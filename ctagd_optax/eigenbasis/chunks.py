@@ -41,5 +41,7 @@ def overwritten(
 def _lanes(layers: int, group: Group, layout: Layout, mesh: Any, share: float) -> int:
     entries = sum(math.prod(leaf.shape) for leaf in layout.leaves)
     most = max(int(share * entries), SMALLEST) // (group.rows * group.columns)
-    owners = math.gcd(layers, mesh.size) if mesh else 1
+    owners = max(
+        n for n in (1, *((mesh.size, *mesh.axis_sizes) if mesh else ())) if layers % n == 0
+    )
     return max(n for n in range(owners, max(most, owners) + 1, owners) if layers % n == 0)

@@ -51,13 +51,10 @@ class Factors(NamedTuple):
         columns, level = self.columns.observed(whitened.T, power, share)
         level, power = blend((self.level, self.power), (unit**2 * level, power), share)
         drift = jnp.log(jnp.clip(sample.persistence / (power + TINY), 0.1, 50))
-        return Factors(
-            rows.regressed(sample.weights[0], probe(gradient), slow_share),
-            columns.regressed(sample.weights[1], probe(gradient.T), slow_share),
-            level,
-            power,
-            blend(self.drift, drift, DRIFT_SHARE),
-        )
+        rows = rows.regressed(sample.weights[0], probe(gradient), slow_share)
+        if gradient.shape[1] > 1:
+            columns = columns.regressed(sample.weights[1], probe(gradient.T), slow_share)
+        return Factors(rows, columns, level, power, blend(self.drift, drift, DRIFT_SHARE))
 
     def turned(self) -> "Factors":
         return self._replace(rows=self.rows.turned(), columns=self.columns.turned())
