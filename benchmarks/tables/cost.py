@@ -50,7 +50,10 @@ def measure(case: str, kind: str) -> Any:
         return on_tree(case, BY_TREE[case])
     grads = interfaces.gradients(trees.alike(10, SIZES[kind], SIZES[kind]))
     methods = {name: (trees.DIAGONAL | trees.MATRIX)[name] for name in ONE_OF_EACH}
-    return taking_turns({m: interfaces.INTERFACES[case](tx, grads) for m, tx in methods.items()})
+    epochs = {m: interfaces.INTERFACES[case](tx, grads) for m, tx in methods.items()}
+    for epoch in epochs.values():
+        epoch()  # Compiles.
+    return taking_turns(epochs)
 
 
 def _beside_adamw(seconds: dict[str, float]) -> list[str]:
