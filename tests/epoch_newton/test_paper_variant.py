@@ -93,7 +93,7 @@ def test_recovers_a_diagonal_hessian_and_lands_on_the_minimum():
 
 
 def test_gamma_divides_any_base_and_the_base_sees_every_gradient():
-    base = optax.adam(optax.linear_schedule(0.1, 0.01, 10))
+    base = optax.adam(lambda t: 0.1 - 0.009 * jnp.float64(t))  # Optax's schedules are float32.
     tx = co.curvature_tuned(base, 4, min_curvature=0.25, max_curvature=0.25, variant="paper")
     steps = [
         np.diff(run(each, lambda x, t, _: jnp.asarray(NOISE)[t], START, 7).seen, axis=0)
