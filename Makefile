@@ -23,8 +23,9 @@ notebooks: $(VENV)/.docs
 device: $(VENV)/.test
 	$(VENV)/bin/python -m benchmarks.device
 
-benchmarks: $(VENV)/.benchmarks
-	$(VENV)/bin/python -m benchmarks steps seconds scaling ablation drop_in cost epochs tuning_free rates
+benchmarks: $(VENV)/.fine-tuning
+	$(VENV)/bin/python -m benchmarks steps seconds scaling ablation drop_in cost epochs epochs_ablation
+	$(VENV)/bin/python -m benchmarks tuning_free untuned tuning_free_ablation fine_tuning rates
 
 h100: $(VENV)/.h100
 	$(VENV)/bin/python -m benchmarks h100
@@ -32,7 +33,7 @@ h100: $(VENV)/.h100
 install: $(VENV)/.test $(VENV)/.lint $(VENV)/.docs
 
 # Each stamp stands for one installed extra.
-$(addprefix $(VENV)/.,benchmarks h100 test lint docs): $(VENV)/.%: pyproject.toml | $(VENV)
+$(addprefix $(VENV)/.,benchmarks fine-tuning h100 test lint docs): $(VENV)/.%: pyproject.toml | $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -e ".[$*]"
 	touch $@
 

@@ -50,6 +50,7 @@ class Method(NamedTuple):
         warm_up: Any = 0.0,
         final: Any = 0.0,
         clip: Any = None,
+        head_rate: Any = None,
         **settings: Any,
     ) -> Optimizer:
         """The rate rises for a share `warm_up` of the horizon, then decays to a share `final`."""
@@ -63,6 +64,7 @@ class Method(NamedTuple):
         return optax.chain(
             optax.identity() if clip is None else optax.clip_by_global_norm(clip),
             self.make(Run(schedule, steps, seed), **settings),
+            _scale(head_rate, _named("head")),
         )
 
 
@@ -71,6 +73,10 @@ def _named(*names: str) -> Callable[[Any], Any]:
         return any(getattr(key, "key", None) in names for key in path)
 
     return functools.partial(jax.tree.map_with_path, is_named)
+
+
+def _scale(factor: Any, mask: Callable[[Any], Any]) -> Optimizer:
+    return optax.identity() if factor is None else optax.masked(optax.scale(factor), mask)
 
 
 def muon(rate: Any, weight_decay: Any = 0.1, beta: Any = 0.95, adam_rate: Any = None) -> Optimizer:
@@ -93,9 +99,7 @@ def muon(rate: Any, weight_decay: Any = 0.1, beta: Any = 0.95, adam_rate: Any = 
         muon_weight_dimension_numbers=lambda params: jax.tree.map(axes, params, is_adams(params)),
         consistent_rms=0.2,  # Puts both its parts on AdamW's scale.
     )
-    return (
-        tx if adam_rate is None else optax.chain(tx, optax.masked(optax.scale(adam_rate), is_adams))
-    )
+    return tx if adam_rate is None else optax.chain(tx, _scale(adam_rate, is_adams))
 
 
 def _of_rate(factory: Callable[..., Optimizer]) -> Callable[..., Optimizer]:
@@ -123,6 +127,7 @@ BASES = {
 WRAPPERS: dict[str, Callable[[Optimizer, int], Optimizer]] = {
     "CT-AGD": co.curvature_tuned,
     "paper CT-AGD": functools.partial(co.curvature_tuned, variant="paper"),
+    "CT-AGD, no Newton step": functools.partial(co.curvature_tuned, newton_rate=0.0),
     "centroid Newton": co.centroid_newton,
     "averaged": lambda base, _: co.averaged(base),
 }
@@ -147,4 +152,10 @@ METHODS: dict[str, Method] = {
     "Prodigy, cosine": Method(_of_rate(optax.contrib.prodigy), {}, cosine),
     "adaptive_vr": Method(lambda run: co.adaptive_vr(run.steps, run.seed), {}),
     "anytime_vr": Method(lambda run: co.anytime_vr(run.seed), {}),
+    "adaptive_vr, eigentune": Method(
+        lambda run: co.adaptive_vr(run.steps, run.seed, direction=co.scale_by_eigentune()), {}
+    ),
+    "anytime_vr, eigentune": Method(
+        lambda run: co.anytime_vr(run.seed, direction=co.scale_by_eigentune()), {}
+    ),
 }

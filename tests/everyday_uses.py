@@ -21,7 +21,7 @@ class Use(NamedTuple):
 
 
 def losses(use, tx, seed=0):
-    """The answer's full loss after each update of the run's last quarter."""
+    """The full loss of the answer and of `params`, after each update of the run's last quarter."""
 
     def step(carry, key):
         params, state = carry
@@ -32,14 +32,15 @@ def losses(use, tx, seed=0):
 
     def body(carry, item):
         carry = step(carry, item[0])
+        points = co.eval_params(carry[1], carry[0]), carry[0]
         return carry, jax.lax.cond(
-            item[1], lambda: use.loss(co.eval_params(carry[1], carry[0]), None), lambda: 0.0
+            item[1], lambda: jnp.stack([use.loss(x, None) for x in points]), lambda: jnp.zeros(2)
         )
 
     is_late = np.arange(steps) >= steps - max(use.epochs // 4, 1) * use.steps_per_epoch
     items = jax.random.split(jax.random.key(seed), steps), is_late
     _, values = jax.lax.scan(body, (use.params, tx.init(use.params)), items)
-    return np.asarray(values)[is_late]
+    return np.asarray(values)[is_late].T
 
 
 def network(x, y, widths, batch=32, scale=1.0):

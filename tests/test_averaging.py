@@ -1,4 +1,7 @@
-"""`averaged`, and centroid Newton where it must do as well."""
+"""`averaged`, and the epoch methods where they must do as well."""
+
+import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +10,17 @@ import optax
 import pytest
 
 import ctagd_optax as co
+from benchmarks import data
+from benchmarks.models import MLP
 from tests.driving import assert_close, run
 from tests.reference import averaging as reference
 
-both = pytest.mark.parametrize("wrap", [co.averaged, lambda base: co.centroid_newton(base, 50)])
+WRAPPERS = {
+    "averaged": co.averaged,
+    "centroid_newton": lambda base: co.centroid_newton(base, 50),
+    "curvature_tuned": lambda base: co.curvature_tuned(base, 50),
+}
+each = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 
 
 def noisy(x, t, _=None):
@@ -22,19 +32,21 @@ def answers(tx, grad_fn, start, steps):
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(("pull", "power"), [(0.7, 2.0), (0.0, 0.0), (0.9, 1.0)])
-def test_follows_the_transcription_with_a_base_that_decays_its_own_iterate(pull, power):
+@pytest.mark.parametrize(("pull", "power"), [(0.7, 2.0), (0.0, 0.0), (0.9, 0.0)])
+def test_follows_the_transcription_with_a_base_that_decays_the_weights(pull, power):
     tx = co.averaged(
         optax.chain(optax.add_decayed_weights(0.2), optax.sgd(0.4)), pull=pull, weight_power=power
     )
     seen = run(tx, noisy, jnp.ones(30), 600, lambda s, p: (p, co.eval_params(s, p))).seen
-    expected = reference.averaged(
-        noisy, np.ones(30), lambda g, z: -0.4 * (g + 0.2 * z), 600, pull, power
-    )
+    average, expected = reference.Average(np.ones(30), pull, power), []
+    for t in range(600):
+        g = np.asarray(noisy(average.y, t))
+        average.step(g, lambda point, g=g: -0.4 * (g + 0.2 * point))
+        expected.append((average.y, average.x))
     assert_close(seen, tuple(map(np.array, zip(*expected, strict=True))), 1e-9)
 
 
-@both
+@each
 def test_the_answer_is_good_after_every_update(wrap):
     base = optax.sgd(0.3)
     ours, alone = (
@@ -43,7 +55,7 @@ def test_the_answer_is_good_after_every_update(wrap):
     assert ours.max() < alone.min() / 2
 
 
-@both
+@each
 @pytest.mark.parametrize("seed", range(3))
 def test_a_schedule_to_zero_is_not_undone(wrap, seed):
     rng = np.random.default_rng(seed)
@@ -57,12 +69,13 @@ def test_a_schedule_to_zero_is_not_undone(wrap, seed):
     assert loss(answers(tx, jax.grad(loss), jnp.zeros(8), 1000)[-1]) < 1e-5
 
 
-@both
-def test_the_answer_follows_a_late_shift(wrap):
+@each
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_the_answer_follows_a_late_shift(wrap, rate):
     def shifting(x, t, _):
         return noisy(x, t) - 5 * (t >= 1900)
 
-    base = optax.sgd(0.1)
+    base = optax.sgd(rate)
     ours, alone = (
         np.sum((answers(tx, shifting, jnp.zeros(50), 2000)[-1] - 5) ** 2)
         for tx in (wrap(base), base)
@@ -70,7 +83,7 @@ def test_the_answer_follows_a_late_shift(wrap):
     assert ours < alone
 
 
-@both
+@each
 def test_clean_progress_is_not_held_back(wrap):
     base, hessian = optax.sgd(0.01), jnp.array([[1.0, 0.5], [0.5, 1.0]])
     ours, alone = (
@@ -84,7 +97,7 @@ def projection(project):
     return optax.stateless(lambda updates, params: project(params + updates) - params)
 
 
-@both
+@each
 @pytest.mark.parametrize("where", ["after", "in the base", "not convex"])
 def test_a_constraint_holds_for_the_answer(wrap, where):
     base, box = optax.sgd(0.3), projection(lambda x: jnp.maximum(x, 0.1))
@@ -101,7 +114,7 @@ def test_a_constraint_holds_for_the_answer(wrap, where):
         assert seen.min() >= 0.1 - 1e-6
 
 
-@both
+@each
 @pytest.mark.parametrize("held", [1.0, 1e30, np.nan])
 def test_a_frozen_leafs_gradient_has_no_say(wrap, held):
     tx = wrap(optax.selective_transform(optax.sgd(0.3), freeze_mask=(False, True)))
@@ -113,7 +126,7 @@ def test_a_frozen_leafs_gradient_has_no_say(wrap, held):
     assert_close(answer(held), answer(0.0), 0)
 
 
-@both
+@each
 def test_an_update_at_which_the_base_stands_still_is_not_averaged_in(wrap):
     def every_other_bad(x, t, _):
         return jnp.where(t % 2, jnp.nan, noisy(x, t // 2))
@@ -128,20 +141,49 @@ def test_a_method_that_averages_for_itself_is_left_alone():
     assert_close(*(answers(tx, noisy, jnp.ones(3), 60) for tx in pair), 0)
 
 
-@both
-@pytest.mark.parametrize("momentum", [0.9, 0.97, 0.99, 0.999])
-@pytest.mark.parametrize("noise", [0, 0.1])
-def test_a_base_with_momentum_stays_stable(wrap, momentum, noise):
-    hessian = jnp.geomspace(0.01, 10, 30)
+@each
+@pytest.mark.long_run
+def test_a_base_with_momentum_is_not_left_behind(wrap):
+    """With no flat direction, the whole path oscillates, and a Newton step could feed that."""
 
-    def gradient(x, t, _):
-        return hessian * x + noise * noisy(0 * x, t)
+    def loss(make, momentum, share_of_stable_rate, noise, flattest):
+        hessian = flattest * (10 / flattest) ** jnp.linspace(0, 1, 30)
 
-    def loss(make, share_of_stable_rate):
+        def gradient(x, t, _):
+            return hessian * x + noise * noisy(0 * x, t)
+
         tx = make(optax.sgd(share_of_stable_rate * (1 + momentum) / 5, momentum))
-        answer = answers(tx, gradient, jnp.ones(30), 3000)
-        return (answer[-300:] ** 2 @ hessian).mean()
+        return (answers(tx, gradient, jnp.ones(30), 3000)[-300:] ** 2 @ hessian).mean()
 
-    shares = jnp.array([0.01, 0.1, 0.5, 0.9])
-    ours, alone = (jax.vmap(loss, (None, 0))(make, shares) for make in (wrap, lambda base: base))
-    assert (ours < 1.3 * alone + 1e-20).all()
+    cases = np.float32(
+        list(
+            itertools.product(
+                [0.9, 0.97, 0.99, 0.999], [0.01, 0.1, 0.5, 0.9], [0, 0.1], [0.01, 0.3]
+            )
+        )
+    )
+    ours, alone = (
+        jax.vmap(functools.partial(loss, x))(*cases.T) for x in (wrap, lambda base: base)
+    )
+    assert not cases[~(ours < 1.3 * alone + 1e-20)].tolist()
+
+
+@each
+@pytest.mark.long_run
+def test_it_is_ahead_where_bias_and_not_noise_limits_the_base(wrap):
+    """An autoencoder, at about the largest rate that it bears."""
+    x = jnp.asarray(data.digits()[0].inputs)
+    model = MLP((32, 8, 32), 64, jnp.tanh)
+
+    def loss(params, rows=...):
+        return jnp.mean((jax.nn.sigmoid(model.apply(params, x[rows])) - x[rows]) ** 2)
+
+    def gradient(params, t, _):
+        return jax.grad(loss)(params, jax.random.randint(jax.random.key(t), (64,), 0, len(x)))
+
+    def losses(tx):
+        seen = answers(tx, gradient, model.init(jax.random.key(0), x[:1]), 1500)
+        return jax.vmap(loss)(jax.tree.map(lambda leaf: leaf[499::250], seen))
+
+    base = optax.sgd(1.0, 0.9)
+    assert (losses(wrap(base)) < losses(base)).all()

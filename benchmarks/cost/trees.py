@@ -54,27 +54,29 @@ TREES: dict[str, Callable[[], Shapes]] = {
 }
 
 
-def _in_a_long_run(tx: Any) -> optax.GradientTransformationExtraArgs:
-    """Eigentune does its rare work more often early in a run."""
-    return optax.GradientTransformationExtraArgs(
-        lambda params: optax.tree.set(tx.init(params), updates=jnp.int32(100 * STEPS)), tx.update
-    )
+def _in_a_long_run(tx: Any, **counters: int) -> optax.GradientTransformationExtraArgs:
+    """These methods do their rare work more often early in a run."""
+
+    def init(params: Any) -> Any:
+        return optax.tree.set(tx.init(params), **{k: jnp.int32(n) for k, n in counters.items()})
+
+    return optax.GradientTransformationExtraArgs(init, tx.update)
 
 
-_SGD = optax.sgd(0.01, 0.9)
+_CTAGD = co.ctagd(0.01, STEPS, momentum=0.9)
 MATRIX = {
     "AdamW": optax.adamw(1e-3),
     "Muon": muon(1e-3),
-    "eigentune": _in_a_long_run(co.eigentune(1e-3)),
+    "eigentune": _in_a_long_run(co.eigentune(1e-3), updates=100 * STEPS),
 }
 DIAGONAL = {
     "AdamW": MATRIX["AdamW"],
     "averaged": co.averaged(MATRIX["AdamW"]),
-    "ctagd": co.ctagd(0.01, STEPS, momentum=0.9),
-    "centroid_newton": co.centroid_newton(_SGD, STEPS),
-    "anytime_vr": co.anytime_vr(0),
+    "ctagd": _in_a_long_run(_CTAGD, epoch=1),
+    "anytime_vr": _in_a_long_run(co.anytime_vr(0), gradients=100 * STEPS),
 }
-PAPER = {
+OTHERS = {
+    "ctagd, first epoch": _CTAGD,
     "ctagd, paper": co.ctagd(0.01, STEPS, momentum=0.9, variant="paper"),
     "adaptive_vr, paper": co.adaptive_vr(STEPS * 5 // 4, 0, variant="paper"),
     "anytime_vr, paper": co.anytime_vr(0, variant="paper"),

@@ -23,6 +23,10 @@ def marks(horizon: int, checks: int) -> list[int]:
     return [horizon * (i + 1) // checks for i in range(checks)]
 
 
+def for_json(scores: np.ndarray) -> list[Any]:
+    return np.where(np.isfinite(scores), scores, np.array(None)).tolist()
+
+
 class Trial(NamedTuple):
     settings: Settings
     seed: int = 0
@@ -50,7 +54,11 @@ class Trainer:
         self.score = jax.jit(self._per_lane(self._score, 2))
 
     def curves(self, trials: Sequence[Trial]) -> np.ndarray:
-        """Per trial and check, the held-out score; infinite once the run has diverged."""
+        """Per trial and check, the held-out loss; infinite once the run has diverged."""
+        return self.scores(trials)[..., 0]
+
+    def scores(self, trials: Sequence[Trial]) -> np.ndarray:
+        """`curves`, with a last axis for the loss and for any error rate."""
 
         def make(missing: list[Trial]) -> list[Any]:
             starts = range(0, len(missing), self.lanes)
@@ -66,7 +74,7 @@ class Trainer:
         seeds: Any = np.int32([trial.seed for trial in padded])
         return jax.device_put((Trial(settings, seeds), np.stack([self._order(s) for s in seeds])))
 
-    def _run(self, trials: Sequence[Trial]) -> list[list[float | None]]:
+    def _run(self, trials: Sequence[Trial]) -> list[Any]:
         lanes, order = self.arguments(trials)
         train, validation, test = self.splits
         longest = max(trial.settings["horizon"] for trial in trials)
@@ -78,8 +86,8 @@ class Trainer:
             for t in stretch:
                 carry = self.step(carry, lanes, order, train, t)
             scores.append(self.score(carry, test if trials[0].seed else validation, train))
-        curves = np.transpose(scores)[: len(trials)]
-        return [[float(f"{x:.6g}") if np.isfinite(x) else None for x in c] for c in curves]
+        rounded = np.vectorize(lambda x: float(f"{x:.6g}"))(np.swapaxes(scores, 0, 1))
+        return for_json(rounded[: len(trials)])
 
     def _order(self, seed: int) -> np.ndarray:
         """Shuffled anew for every pass over the data."""
@@ -126,4 +134,4 @@ class Trainer:
 
     def _score(self, carry: Carry, held_out: Tree, train: Tree) -> jax.Array:
         weights = co.eval_params(carry.state, carry.params)
-        return self.workload.score(weights, carry.world or held_out, train)
+        return self.workload.score(weights, carry.world or held_out, train).reshape(-1)

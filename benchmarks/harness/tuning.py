@@ -1,11 +1,13 @@
 """The search for a method's settings, on the validation split. Its trials come in rounds."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
-from benchmarks.harness.training import SEEDS, Trainer, Trial, marks
+from benchmarks.harness.training import SEEDS, Trainer, Trial, for_json, marks
 from benchmarks.optimizers import Settings
 
 LONGEST_WALK = 12
@@ -37,7 +39,8 @@ def search(
 
     first = bracket({name: x[0] for name, x in choices.items()} | {"rate": rate}, (-1, 0, 1))
     bar, since, joined = min(loss for loss, _ in tried), len(tried), first
-    attempt([first | {name: value} for name, (_, *others) in choices.items() for value in others])
+    if others := [first | {name: x} for name, (_, *values) in choices.items() for x in values]:
+        attempt(others)
     for loss, settings in sorted(tried[since:], key=lambda trial: -trial[0]):
         if loss < bar:
             joined = joined | {name: x for name, x in settings.items() if x != first[name]}
@@ -63,10 +66,17 @@ def tuned(
 def tested(trainer: Trainer, settings: Settings, shares: Sequence[float] = (1,)) -> dict[str, Any]:
     """Per new seed, the test scores: along one run, or of runs that are shares of its length."""
     horizons = [round(share * trainer.steps) for share in shares]
-    curves = trainer.curves([Trial(settings | {"horizon": h}, s) for h in horizons for s in SEEDS])
-    scores = np.hstack(np.split(curves, len(horizons)))
+    scores = trainer.scores([Trial(settings | {"horizon": h}, s) for h in horizons for s in SEEDS])
+    scores = np.moveaxis(np.hstack(np.split(scores, len(horizons))), -1, 0)
     return {
         "settings": settings,
         "steps": [steps for h in horizons for steps in marks(h, trainer.checks)],
-        "test": np.where(np.isfinite(scores), scores, np.array(None)).tolist(),
+        **dict(zip(("test", "error rate"), for_json(scores), strict=False)),
     }
+
+
+def ablated(trainer: Trainer, settings: Settings, variant: str, patch: Any) -> dict[str, Any]:
+    """`tested`, with a part of the package replaced: `patch` is (module, name, value), or None."""
+    trainer.path = trainer.path.with_name(f"{trainer.path.name}, {variant}")
+    with mock.patch.object(*patch) if patch else contextlib.nullcontext():
+        return tested(trainer, settings)

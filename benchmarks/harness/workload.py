@@ -26,14 +26,13 @@ class Sample(NamedTuple):
 class Workload(NamedTuple):
     """`collect(params, world, sample)` is for on-policy data, and is None at first.
 
-    The world that it returns then stands in for the batch and for the held-out split.
+    The world that it returns then stands in for the batch and for the held-out split. A classifier's
+    `score` is a pair: the loss, and the error rate.
     """
 
     start: Callable[[jax.Array], Tree]  # From a key to params.
     loss: Callable[[Tree, Sample], jax.Array]
-    score: Callable[
-        [Tree, Tree, Tree], jax.Array
-    ]  # Of params, a held-out split and the training's.
+    score: Callable[[Tree, Tree, Tree], jax.Array]  # Of params, held-out data and training data.
     steps: int
     rate: float  # AdamW's usual one.
     splits: Splits = Splits()

@@ -1,16 +1,14 @@
 """Eigentune with one part taken out at a time."""
 
-import contextlib
 from itertools import product
 from typing import Any
-from unittest import mock
 
 import jax.numpy as jnp
 
 from benchmarks import reporting
 from benchmarks.harness.gain import score
 from benchmarks.harness.training import Trainer
-from benchmarks.harness.tuning import tested
+from benchmarks.harness.tuning import ablated
 from ctagd_optax.eigenbasis import axes, factors
 
 WHOLE = {"curvature_power": 0.5, "slow_weight": 1.0}
@@ -34,9 +32,9 @@ CELLS = [
 def measure(workload: str, variant: str) -> Any:
     steps, settings = RUNS[workload]
     trainer = Trainer(workload, "eigentune", steps, lanes=3)
-    trainer.path = trainer.path.with_name(f"{trainer.path.name}, {variant}")
-    with mock.patch.object(*PATCHES[variant]) if variant in PATCHES else contextlib.nullcontext():
-        return tested(trainer, settings | WHOLE | SETTINGS.get(variant, {}))
+    return ablated(
+        trainer, settings | WHOLE | SETTINGS.get(variant, {}), variant, PATCHES.get(variant)
+    )
 
 
 def tables(rows: Any) -> str:

@@ -12,7 +12,7 @@ from benchmarks.cost import interfaces, trees
 IS_TIMED = True
 ROUNDS = 2
 BY_TREE = {
-    "10 leaves of a million": trees.DIAGONAL | trees.PAPER,
+    "10 leaves of a million": trees.DIAGONAL | trees.OTHERS,
     "200 leaves of a thousand": trees.DIAGONAL | trees.MATRIX,
     "GPT, 2 layers of width 384": trees.MATRIX,
 }

@@ -14,7 +14,7 @@ from ctagd_optax.eigenbasis.step import OBSERVE_EVERY
 IS_TIMED = True
 CELLS = [
     *product(["GPT-2 small", "GPT-2 small on 8", "Llama of 1B on 8"], trees.MATRIX),
-    *product(["10 leaves of a million"], trees.DIAGONAL),
+    *product(["10 leaves of a million"], [*trees.DIAGONAL, "ctagd, paper"]),
 ]
 
 
@@ -22,7 +22,7 @@ def measure(case: str, method: str) -> Any:
     jax.config.update("jax_platforms", "cpu")
     tree, _, devices = case.partition(" on ")
     shares = (1 / OBSERVE_EVERY, OBSERVE_EVERY / TURN_EVERY) if method == "eigentune" else ()
-    tx = (trees.MATRIX | trees.DIAGONAL)[method]
+    tx = (trees.MATRIX | trees.DIAGONAL | trees.OTHERS)[method]
     return modelled(tx, trees.TREES[tree](), int(devices or 1), shares)
 
 

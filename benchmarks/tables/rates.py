@@ -19,7 +19,6 @@ KEYS = 32
 # From the far start, the shortest runs of Algorithm 1 cannot reach the minimum.
 OFFSETS = {"near": 0.3, "far": 1.0}
 METHODS = ("adaptive_vr", "anytime_vr")
-VARIANTS = ("paper", "practical")
 EXPONENTS = {"noiseless": -1 / 2, "average-smooth": -1 / 3, "standard-smooth": -1 / 4}
 LOG_POWERS = {"noiseless": 0, "average-smooth": 1, "standard-smooth": 1 / 2}  # Algorithm 2's.
 FLOOR = 1e-7  # Smaller norms are float32's rounding of the starting point, and count as this.
@@ -28,7 +27,7 @@ _CASES: list[Any] = [
     ("adaptive_vr", "standard-smooth", 1, "far"),
     *product(METHODS, KINDS[1:], [0.1, 0.01], ["near"]),
 ]
-CELLS = list(product([", ".join(map(str, case)) for case in _CASES], VARIANTS))
+CELLS = list(product([", ".join(map(str, case)) for case in _CASES], ["paper"]))
 
 
 def measure(case: Any, variant: str) -> dict[str, Any]:
@@ -90,7 +89,7 @@ def tables(rows: Any) -> str:
         expected = rows[case]["paper"]["table_slope"]
         return [case, f"{expected:.2f}", *map(slope, results), f"{closest:.3f}"]
 
-    headers = ["Method, oracle, σ, start", "Table 1", *VARIANTS, "Largest mean / bound"]
+    headers = ["Method, oracle, σ, start", "Table 1", "Measured", "Largest mean / bound"]
     return reporting.table(headers, map(cells, rows))
 
 
@@ -99,8 +98,7 @@ def plot(rows: Any) -> Any:
     for panel, (method, kind) in zip(panels.flat, product(METHODS, KINDS), strict=True):
         row = rows[f"{method}, {kind}, 1, near"]
         panel.loglog(BUDGETS, row["paper"]["bound"], "k--", label="the theorem's bound")
-        for variant, result in row.items():
-            panel.loglog(BUDGETS, result["mean"], "o-", markersize=4, label=variant)
+        panel.loglog(BUDGETS, row["paper"]["mean"], "o-", markersize=4, label="measured")
         panel.set_title(f"{method}, {kind}", fontsize=11)
     panels[0, 0].legend()
     figure.supxlabel("gradient evaluations")

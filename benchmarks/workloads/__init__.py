@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks.harness.workload import Workload
 from benchmarks.models import CNN, MLP, Transformer
-from benchmarks.workloads import drop_in, networks, small
+from benchmarks.workloads import drop_in, encoder, networks, small
 from benchmarks.workloads.networks import gpt, on_images, on_shakespeare
 from benchmarks.workloads.ppo import ppo
 
@@ -32,6 +32,7 @@ DROP_IN: Makers = {
 }
 WORKLOADS: Makers = {
     "logistic": networks.logistic,
+    "least squares": networks.least_squares,
     "MLP": partial(on_images, MLP((128, 64)), 4e-3),
     "CNN": partial(on_images, CNN(), 1e-2),
     "autoencoder": networks.autoencoder,
@@ -40,5 +41,7 @@ WORKLOADS: Makers = {
     **SCALED,
     **GPTS,
     **DROP_IN,
+    **{f"MiniLM, {mode}": partial(encoder.workload, mode) for mode in encoder.RATES},
     **small.PROBLEMS,
+    **small.FOR_ABLATIONS,
 }

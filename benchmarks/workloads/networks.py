@@ -30,7 +30,10 @@ def network(model: Any, splits: Splits, error: Any = cross_entropy, **fields: An
         statistics = applied(params, train.inputs[:STATISTICS_ROWS])[1]
         mode = {"train": False} if statistics else {}
         outputs = model.apply({"params": params, **statistics}, held_out.inputs, **mode)
-        return error(outputs, held_out.labels).mean()
+        loss = error(outputs, held_out.labels).mean()
+        if error is not cross_entropy:
+            return loss
+        return jnp.stack([loss, jnp.mean(outputs.argmax(-1) != held_out.labels)])
 
     def start(key: jax.Array) -> Any:
         return model.init(key, splits.train.inputs[:1])["params"]
@@ -51,6 +54,17 @@ def logistic() -> Workload:
     units = np.float32(10 ** np.random.default_rng(0).uniform(-1, 1, 784))
     model = nn.Dense(10, kernel_init=nn.zeros)
     return on_images(model, 2e-3, lambda pixels, labels: Split(pixels * units, labels))
+
+
+def least_squares() -> Workload:
+    """Independent features, each in a unit of its own from 0.1 to 10, and all of equal use."""
+    rng, features = np.random.default_rng(0), 200
+    x = rng.normal(size=(70_000, features)).astype(np.float32)
+    y = x @ rng.normal(size=(features, 1)) / features**0.5 + 0.1 * rng.normal(size=(len(x), 1))
+    columns = x * np.geomspace(0.1, 10, features, dtype=np.float32), np.float32(y)
+    splits = Splits(*map(Split, *(np.split(column, [50_000, 60_000]) for column in columns)))
+    model = nn.Dense(1, kernel_init=nn.zeros)
+    return network(model, splits, optax.squared_error, steps=1600, rate=5e-4, batch=128)
 
 
 def autoencoder() -> Workload:

@@ -115,11 +115,31 @@ def pinn() -> Workload:
     return on_rows(jax.tree.map(jnp.asarray, start), error, np.linspace(0, 1, 256, dtype="f"))
 
 
-def rosenbrock() -> Workload:
-    def loss(x: jax.Array, *_: Any) -> jax.Array:
+def with_added_noise(loss: Callable[[Any], Any], start: Any, noise: float) -> Workload:
+    """A sample adds the same noise to the gradient at every point, so it cancels in a difference."""
+
+    def sampled(x: jax.Array, sample: Sample) -> jax.Array:
+        return loss(x) + noise * jax.random.normal(sample.key, x.shape) @ x
+
+    return Workload(lambda _: jnp.asarray(start), sampled, lambda x, *_: loss(x), STEPS, RATE)
+
+
+def rosenbrock(noise: float = 0) -> Workload:
+    def loss(x: jax.Array) -> jax.Array:
         return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
-    return Workload(lambda _: jnp.array([-1.2, 1.0] * 3), loss, loss, STEPS, RATE)
+    return with_added_noise(loss, [-1.2, 1.0] * 3, noise)
+
+
+def log_rates() -> Workload:
+    """The log-rates of 200 Poisson variables. Their noise, the counts', is taken as Gaussian."""
+    return with_added_noise(lambda x: jnp.mean(jnp.exp(x) - x - 1), 2 * _normal(0, 200), 1 / 200)
+
+
+def separable(noise: float) -> Workload:
+    """A diagonal quadratic, with curvatures from 0.001 to 10."""
+    curvature = np.geomspace(1e-3, 10, 200, dtype=np.float32)
+    return with_added_noise(lambda x: curvature @ x**2 / 2, np.ones(200, np.float32), noise)
 
 
 def lora() -> Workload:
@@ -201,4 +221,10 @@ PROBLEMS: dict[str, Callable[[], Workload]] = {
     "language model": language_model,
     "Fashion-MNIST, logistic": lambda: fashion(()),
     **HELD_OUT,
+}
+FOR_ABLATIONS: dict[str, Callable[[], Workload]] = {
+    "log-rates": log_rates,
+    "noisy Rosenbrock": lambda: rosenbrock(10),
+    "diagonal quadratic": lambda: separable(0),
+    "noisy diagonal quadratic": lambda: separable(0.01),
 }

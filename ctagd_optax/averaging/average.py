@@ -1,28 +1,58 @@
-"""Schedule-free averaging, with a window that shortens when the average lags.
+"""A running average of the weights, which also serves them as an outer momentum.
 
-The base moves z, x is a weighted mean of z, and gradients are taken at y = z + β·(x − z), which is
-the user's `params`. The same x is also a mean of the y's, and is computed so: what a later link
-of the chain does to y then reaches x and z.
+The base moves y, the user's `params`. With β the outer momentum and s the newest point's share,
+
+    y ← y + β·s·(y − x) + min(1, 2.4·(1 − β))·(the base's step),    x ← x + s·(y − x).
+
+That is the schedule-free method at 2.4 times the base's rate. So y jitters less than the base alone
+would, and x, though it lags y, travels further than the base where the gradient persists.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from ctagd_optax.averaging.damping import Damping, Reading
 from ctagd_optax.averaging.window import Window
 from ctagd_optax.common import norms, rounding, trees
+from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree, like
 
-FULL_PULL_AGE = 500
+MOMENTUM, WEIGHT_POWER = 0.85, 1.0
+SPEED_UP = 2.4  # More would amplify the noise in flat directions until the base alone is better.
+LARGEST_MOMENTUM = 0.99
+RAMP = 300  # The updates over which β comes in.
+
+
+class Rates(NamedTuple):
+    """The coefficients of one update."""
+
+    share: jax.Array  # s.
+    drift: jax.Array  # β·s.
+    step: jax.Array  # On the base's step.
 
 
 class Points(NamedTuple):
-    answer: Tree  # x.
+    mean: Tree  # x.
     query: Tree  # y.
-    iterate: Tree  # z.
+
+    def for_base(self, rates: Rates, params: Tree, jump: Tree = None) -> Tree:
+        """The base's `params`. The next y is a mix of y and of where the base goes from here.
+
+        So it meets a convex constraint that the base imposes.
+        """
+        point = (
+            self.query
+            if jump is None
+            else trees.each(_next, self.query, jump, given=1 / rates.step)
+        )
+        return optax.tree.cast_like(self.drifted(point, rates.drift / rates.step), params)
+
+    def drifted(self, point: Tree, drift: jax.Array) -> Tree:
+        return trees.each(_drifted, point, *self, given=drift)
 
 
 class Average(NamedTuple):
@@ -38,60 +68,72 @@ class Average(NamedTuple):
         buffers = trees.new_buffer(params), trees.new_buffer(params)
         return cls(*buffers, lag, Window.start(params), Damping.start(params))
 
-    def safe_pull(self, pull: ArrayLike) -> jax.Array:
-        """It comes in slowly, since a short window takes most damping and measures it worst."""
-        pull = jnp.minimum(like(pull, self.lag), 0.99)  # At 1, y would not move.
-        lead = pull / (1 - pull) * jnp.minimum(self.window.age / FULL_PULL_AGE, 1) ** 2
-        lead *= self.damping.allowed
-        return lead / (1 + lead)
+    def rates(
+        self, momentum: ArrayLike, power: ArrayLike = WEIGHT_POWER, speed_up: float = SPEED_UP
+    ) -> Rates:
+        """β comes in slowly, since a short window takes most damping and measures it worst."""
+        momentum = jnp.minimum(like(momentum, self.lag), LARGEST_MOMENTUM)
+        span = (like(power, self.lag) + 1) / (1 - momentum)
+        share = span / (self.window.age + span)
+        beta = momentum * jnp.minimum(self.window.age / RAMP, 1) ** 2 * self.damping.allowed
+        return Rates(share, beta * share, jnp.minimum(speed_up * (1 - beta), 1))
 
-    def locate(self, params: Tree, pull: ArrayLike) -> Points:
-        def reached(param: jax.Array, asked: jax.Array, previous: jax.Array) -> jax.Array:
-            return rounding.reached(param, asked, asked - previous)
+    def query(self, params: Tree) -> Tree:
+        return jax.tree.map(_reached, params, self.asked, self.previous)
 
-        query = jax.tree.map(reached, params, self.asked, self.previous)
-        lead = like(pull, self.lag) / (1 - like(pull, self.lag))
-        return Points(self._along(query, self.lag), query, self._along(query, -lead * self.lag))
+    def locate(self, params: Tree) -> Points:
+        query = self.query(params)
+        return Points(settled(trees.each(_mean, query, self.previous, given=self.lag)), query)
 
     def answer(self, params: Tree) -> Tree:
         """x, but `params` for a leaf that a later link has just changed.
 
         A mean need not meet that link's constraint, unless it is convex.
         """
+        mean, edits = self.locate(params).mean, self.edits(params)
+        return jax.tree.map(
+            lambda x, p, edited: jnp.where(edited, like(p, x), x), mean, params, edits
+        )
 
-        def choose(x: jax.Array, param: jax.Array, asked: jax.Array, old: jax.Array) -> jax.Array:
+    def edits(self, params: Tree) -> Tree:
+        """For each leaf, whether it is not where the last update meant it to be."""
+
+        def is_edited(param: jax.Array, asked: jax.Array, old: jax.Array) -> jax.Array:
             scale = abs(old) + like(self.window.recent_step, old)
-            is_edited = rounding.is_edited(param, asked, scale) & (self.window.recent_step > 0)
-            return jnp.where(is_edited.any(), like(param, x), x)
+            return rounding.is_edited(param, asked, scale).any() & (self.window.recent_step > 0)
 
-        answer = self.locate(params, 0).answer
-        return jax.tree.map(choose, answer, params, self.asked, self.previous)
+        return jax.tree.map(is_edited, params, self.asked, self.previous)
 
     def advance(
-        self, points: Points, steps: Tree, reading: Reading, pull: jax.Array, power: ArrayLike
-    ) -> "Average":
-        """Takes in the base's `steps` from z.
+        self, points: Points, rates: Rates, grads: Tree, steps: Tree, jump: Tree = None
+    ) -> tuple["Average", Reading]:
+        """Takes in the base's `steps`, but not yet the drift.
 
         An update at which the base stands still, to skip or to accumulate, is not averaged in.
         """
-        x, y, _ = points
-        length = norms.root(reading.step_square)
-        share = jnp.where(length != 0, self.window.share(power), 0)
-        # The next y lies this share of the way from x to the next z.
-        reach = 1 - pull * (1 - share)
+        asked = points.query if jump is None else jax.tree.map(jnp.add, points.query, jump)
+        asked = settled(trees.each(_next, asked, steps, given=rates.step))
+        reading = norms.sum_of(Reading.of, grads, *points, asked)
+        reading, mean, asked = settled((reading, points.mean, asked))
+        length, lead = norms.root(reading.step_square) / rates.step, reading.lead_square
+        moved = Average(
+            previous=None,
+            asked=None,
+            lag=1 - rates.share,
+            window=self.window.after(length, lead, reading.slope),
+            damping=self.damping.after(reading, rates.drift, self.window.memory),
+        )
+        kept = jnp.where(self.window.is_left_behind(lead, reading.slope), 0, moved.window.kept)
+        still = self._replace(previous=None, asked=None, lag=jnp.ones_like(self.lag))
+        scalars = trees.where(reading.has_moved, moved.shortened(kept), still)
+        return scalars._replace(previous=mean, asked=asked), reading
 
-        def next_query(x: jax.Array, y: jax.Array, step: jax.Array) -> jax.Array:
-            drift = like(share * pull / (1 - pull), y) * trees.gap(y, x)
-            return y + (drift + like(reach, y) * like(step, y))
-
-        window = self.window.after(length, reading.slope, share)
-        asked = jax.tree.map(next_query, x, y, steps)
-        damping = self.damping.after(reading, pull, reach, share)
-        moved = Average(x, asked, 1 - share / reach, window, damping)
-        return moved.shortened(jnp.where(length != 0, window.kept, 1))
+    def with_drift(self, query: Tree, rates: Rates, reading: Reading) -> "Average":
+        drift = jnp.where(reading.has_moved, rates.drift, 0)
+        return self._replace(asked=settled(Points(self.previous, query).drifted(self.asked, drift)))
 
     def shortened(self, kept: jax.Array) -> "Average":
-        """Keeps this share of the window, and draws x and z as much towards y."""
+        """Keeps this share of the window, and draws x as much towards y."""
         return self._replace(
             lag=like(kept, self.lag) * self.lag, window=self.window.shortened(kept)
         )
@@ -99,10 +141,19 @@ class Average(NamedTuple):
     def updates(self, grads: Tree, params: Tree) -> Tree:
         return trees.as_updates(trees.minus(self.asked, params), grads, params)
 
-    def _along(self, query: Tree, share: jax.Array) -> Tree:
-        """The point this `share` of the way from y to `previous`."""
 
-        def move(y: jax.Array, previous: jax.Array) -> jax.Array:
-            return jnp.where(jnp.isfinite(y), y + like(share, y) * (previous - y), y)
+@jax.jit
+def _reached(param: jax.Array, asked: jax.Array, previous: jax.Array) -> jax.Array:
+    return rounding.reached(param, asked, asked - previous)
 
-        return jax.tree.map(move, query, self.previous)
+
+def _mean(y: jax.Array, previous: jax.Array, lag: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(y), y + lag * (previous - y), y)
+
+
+def _next(y: jax.Array, step: jax.Array, rate: jax.Array) -> jax.Array:
+    return y + rate * like(step, y)
+
+
+def _drifted(point: jax.Array, x: jax.Array, y: jax.Array, drift: jax.Array) -> jax.Array:
+    return point + drift * trees.gap(y, x)

@@ -6,9 +6,8 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from ctagd_optax.averaging.average import Average, Points
-from ctagd_optax.averaging.damping import Reading
-from ctagd_optax.common import checks, extra_arguments, norms, states
+from ctagd_optax.averaging.average import MOMENTUM, WEIGHT_POWER, Average, Points, Rates
+from ctagd_optax.common import checks, extra_arguments, states
 from ctagd_optax.common.drops import Drops
 from ctagd_optax.common.trees import Tree
 
@@ -32,21 +31,25 @@ class AveragedState(NamedTuple):
 
 
 def averaged(
-    base: optax.GradientTransformation, *, pull: ArrayLike = 0.7, weight_power: ArrayLike = 2.0
+    base: optax.GradientTransformation,
+    *,
+    pull: ArrayLike = MOMENTUM,
+    weight_power: ArrayLike = WEIGHT_POWER,
 ) -> optax.GradientTransformationExtraArgs:
     """Averages the iterates of any optimizer, so that a constant rate does a schedule's work.
 
     **Evaluate and save `eval_params(opt_state, params)`**, the average. `params` is the point of
-    the next gradient, between the average and the base's own iterate. The average forgets its
-    past when it lags, as after a change in the data, and when the base's steps die away.
+    the next gradient. The average forgets its past when it lags, as after a change in the data,
+    and when the base's steps die away.
 
     Args:
-        base: The optimizer. It sees its own iterate as `params`, and any extra arguments.
-            `adaptive_vr` and `anytime_vr` average for themselves, and are returned as they are.
-        pull: How far `params` is from the base's iterate towards the average, from 0 to below 1.
-            It comes in over the first 500 updates, and is held back if it would make a base with
-            much momentum swing.
-        weight_power: Iterate t has a weight of about t**`weight_power`.
+        base: The optimizer. It gets any extra arguments. `adaptive_vr` and `anytime_vr` average
+            for themselves, and are returned as they are.
+        pull: The outer momentum β, from 0 to below 1: `params` moves on by this share of the
+            average's move. It comes in over the first 300 updates, and is held back if it would
+            make a base with much momentum oscillate.
+        weight_power: As in the schedule-free method. The average reaches back over a share
+            (1 − `pull`) / (1 + `weight_power`) of the run.
 
     Returns:
         A transformation whose `update` needs `params`.
@@ -77,11 +80,10 @@ def averaged(
         if _steers(state):
             return extra_arguments.update(base, updates, state, params, **extra)
         checks.update_arguments(updates, params, state.buffer)
-        safe_pull, points = _locate(state.average, params, pull)
-        iterate = optax.tree.cast_like(points.iterate, params)
-        steps, inner = extra_arguments.update(base, updates, state.base, iterate, **extra)
-        updates, state = _step(
-            state._replace(base=None), updates, params, points, steps, safe_pull, weight_power
+        rates, points, seen = _before_base(state.average, params, pull, weight_power)
+        steps, inner = extra_arguments.update(base, updates, state.base, seen, **extra)
+        updates, state = _after_base(
+            state._replace(base=None), updates, params, points, rates, steps
         )
         return updates, state._replace(base=inner)
 
@@ -94,26 +96,26 @@ def check_weight_power(weight_power: ArrayLike) -> None:
 
 def _steers(state: Any) -> bool:
     """Whether a method in `state` hops between points of its own, whose mean would mean nothing."""
-    return bool(states.find(state, states.has("query")))
+    return bool(
+        states.find(state, lambda node: states.has("samples")(node) and states.has("answer")(node))
+    )
 
 
 @jax.jit
-def _locate(average: Average, params: Tree, pull: ArrayLike) -> tuple[jax.Array, Points]:
-    safe_pull = average.safe_pull(pull)
-    return safe_pull, average.locate(params, safe_pull)
+def _before_base(
+    average: Average, params: Tree, momentum: ArrayLike, power: ArrayLike
+) -> tuple[Rates, Points, Tree]:
+    rates, points = average.rates(momentum, power), average.locate(params)
+    return rates, points, points.for_base(rates, params)
 
 
 @jax.jit
-def _step(
-    state: AveragedState,
-    grads: Tree,
-    params: Tree,
-    points: Points,
-    steps: Tree,
-    pull: jax.Array,
-    power: ArrayLike,
+def _after_base(
+    state: AveragedState, grads: Tree, params: Tree, points: Points, rates: Rates, steps: Tree
 ) -> tuple[Tree, AveragedState]:
-    reading = norms.sum_of(Reading.of, grads, points.answer, points.query, steps)
-    average = state.average.advance(points, steps, reading, pull, power)
-    drops = state.drops.after(reading.is_finite)
+    average, reading = state.average.advance(points, rates, grads, steps)
+    average, drops = (
+        average.with_drift(points.query, rates, reading),
+        state.drops.after(reading.is_finite),
+    )
     return average.updates(grads, params), AveragedState(drops, average, state.base)

@@ -64,10 +64,10 @@ def at_most(name: str, value: Any, limit_name: str, limit: Any) -> None:
         number(name, value, f"at most `{limit_name}` ({limit!r})", lambda x: x <= float(limit))
 
 
-def optimizer(name: str, value: Any) -> None:
+def optimizer(name: str, value: Any, example: str = "optax.adam(1e-3)") -> None:
     if not (hasattr(value, "init") and hasattr(value, "update")):
         raise ValueError(
-            f"`{name}` must be an Optax optimizer such as `optax.adam(1e-3)`, got {value!r}."
+            f"`{name}` must be an Optax transformation such as `{example}`, got {value!r}."
         )
 
 

@@ -4,6 +4,7 @@ Each takes trees of one structure and a function of their entries, not a compute
 small leaves are joined before any arithmetic and several sums share one pass over memory.
 """
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -70,31 +71,49 @@ def sum_of[Terms](terms: Callable[..., Terms], *operands: Tree) -> Terms:
     """Sums over all entries each term of `terms(*entries)`, which may be a tree of them."""
     dtype = trees.wide_dtype(operands)
     parts = trees.packed(*optax.tree.cast(trees.widen(operands), dtype))
-    totals = []
+    rows, totals = collections.defaultdict(list), []
     for leaves in parts or [(jnp.zeros(0, dtype),) * len(operands)]:
         flat, structure = jax.tree.flatten(terms(*leaves))
-        totals.append(_sums([like(term, leaves[0]) for term in flat]))
+        flat = [like(term, leaves[0]) for term in flat]
+        if _is_split(flat):
+            totals.append(_sharded_sums(flat))
+        elif flat[0].ndim < 2 or len(flat) == 1:
+            totals.append(jnp.stack([term.sum() for term in flat]))
+        else:
+            for place, sums in enumerate(_row_sums(flat)):
+                rows[place].append(sums.ravel())
+    if rows:  # One kernel finishes the sums of all leaves.
+        totals.append(jnp.stack([jnp.concatenate(each) for each in rows.values()]).sum(1))
     return jax.tree.unflatten(structure, jnp.stack(totals).sum(0))
 
 
-def _sums(terms: list[jax.Array]) -> jax.Array:
-    """Of arrays of one shape, as a vector."""
-    first, is_sharded = terms[0], trees.mesh_of(terms) is not None
-    if is_sharded and first.size < WORTH_AN_EXCHANGE:
-        joined = jnp.stack(terms)
-    elif is_sharded or first.ndim < 2 or len(terms) == 1:
-        joined = jnp.stack([term.sum() for term in terms])
-    else:
-        # On a CPU, XLA stores the terms of separate sums, and not those of a joint one. It adds
-        # those in order, though, which is accurate over a row but not over a whole leaf.
-        zeros, add = [like(0, first)] * len(terms), functools.partial(jax.tree.map, jnp.add)
-        joined = jnp.stack(jax.lax.reduce(terms, zeros, add, [first.ndim - 1]))
+def _is_split(tree: Tree) -> bool:
+    mesh = trees.mesh_of(tree)
+    return mesh is not None and (mesh.size > 1 or not mesh.are_all_axes_auto)
+
+
+def _sharded_sums(terms: list[jax.Array]) -> jax.Array:
+    small = terms[0].size < WORTH_AN_EXCHANGE
+    joined = jnp.stack(terms if small else [term.sum() for term in terms])
     return joined.sum(tuple(range(1, joined.ndim)))
+
+
+def _row_sums(terms: list[jax.Array]) -> list[jax.Array]:
+    """On a CPU, XLA stores the terms of separate sums, and not those of a joint one.
+
+    It adds those in order, though, which is accurate over a row but not over a whole leaf.
+    """
+    zeros, add = [like(0, terms[0])] * len(terms), functools.partial(jax.tree.map, jnp.add)
+    return jax.lax.reduce(terms, zeros, add, [terms[0].ndim - 1])
 
 
 def if_finite(term: jax.Array) -> jax.Array:
     """Leaves out of a sum what is not finite, as frozen weights may be."""
     return jnp.where(jnp.isfinite(term), term, 0)
+
+
+def if_number(term: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(term), 0, term)
 
 
 def poison(entries: jax.Array) -> jax.Array:
@@ -103,14 +122,16 @@ def poison(entries: jax.Array) -> jax.Array:
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    return sum_of(poison, tree) == 0
+    return jnp.isfinite(largest(lambda entry: entry, jax.lax.stop_gradient(tree)))
 
 
 def largest(term: Callable[..., jax.Array], *operands: Tree) -> jax.Array:
     """Of the absolute values, or 0 if there are none."""
     dtype = trees.wide_dtype(operands)
-    parts = [abs(term(*leaves)).max(initial=0).astype(dtype) for leaves in trees.packed(*operands)]
-    return jnp.array(parts, dtype).max(initial=0)
+    parts = [abs(term(*leaves)).astype(dtype) for leaves in trees.packed(*operands)]
+    # One kernel finishes all the leaves that are whole.
+    rows = [x.max(None if _is_split(x) or not x.ndim else -1, initial=0).ravel() for x in parts]
+    return jnp.concatenate([jnp.zeros(1, dtype), *rows]).max()
 
 
 def norm(tree: Tree) -> Norm:
@@ -118,7 +139,7 @@ def norm(tree: Tree) -> Norm:
 
 
 def squared_gaps(left: jax.Array, right: jax.Array) -> Squares:
-    return Squares.of(trees.saturate(left - right))
+    return Squares.of(trees.saturate(if_number(left - right)))
 
 
 def distance(left: Tree, right: Tree) -> jax.Array:

@@ -1,6 +1,8 @@
 """Leaf-by-leaf arithmetic, in at least float32."""
 
 import collections
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,9 +39,25 @@ def like(value: ArrayLike, leaf: jax.Array) -> jax.Array:
     return jnp.asarray(value, leaf.dtype)
 
 
+def each(formula: Callable[..., jax.Array], *trees: Tree, given: Tree) -> Tree:
+    """`formula(*leaves, given)` for each leaf, with the numbers `given` in the first one's dtype.
+
+    It is traced once for each shape, which counts on a tree of many leaves.
+    """
+    return jax.tree.map(functools.partial(_on_a_leaf, formula, given), *trees)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_a_leaf(formula: Callable[..., jax.Array], given: Tree, *leaves: jax.Array) -> jax.Array:
+    def cast(number: jax.Array) -> jax.Array:
+        return number if jnp.result_type(number) == jnp.bool_ else like(number, leaves[0])
+
+    return formula(*leaves, jax.tree.map(cast, given))
+
+
 def where(flag: ArrayLike, new: Tree, old: Tree) -> Tree:
     """`new` if `flag` is true, else `old`; always with the dtypes of `old`."""
-    return jax.tree.map(lambda n, o: jnp.where(flag, like(n, o), o), new, old)
+    return jax.tree.map(lambda n, o: o if n is o else jnp.where(flag, like(n, o), o), new, old)
 
 
 def zero_unless(flag: ArrayLike, tree: Tree) -> Tree:
@@ -80,6 +98,7 @@ def minus(left: Tree, right: Tree) -> Tree:
     return jax.tree.map(lambda a, b: gap(a, like(b, a)), widen(left), right)
 
 
+@jax.jit
 def gap(left: jax.Array, right: jax.Array) -> jax.Array:
     """left − right, and 0 for a frozen entry that is infinite."""
     return jnp.where(left == right, 0, left - right)
@@ -87,19 +106,21 @@ def gap(left: jax.Array, right: jax.Array) -> jax.Array:
 
 def blend(mean: Tree, sample: Tree, share: ArrayLike) -> Tree:
     """(1 − share)·mean + share·sample, without rounding 1 − share when the share is tiny."""
-    return jax.tree.map(
-        lambda m, s: m - like(share, m) * m + like(share, m) * like(s, m), mean, sample
-    )
+    return each(_blended, mean, sample, given=share)
+
+
+def _blended(mean: jax.Array, sample: jax.Array, share: jax.Array) -> jax.Array:
+    return mean - like(share, mean) * mean + like(share, mean) * like(sample, mean)
 
 
 def approach(mean: Tree, point: Tree, share: ArrayLike) -> Tree:
     """`blend` for weights: one that never moves is exactly its own mean, even if infinite."""
+    return each(_approached, mean, point, given=share)
 
-    def move(old: jax.Array, new: jax.Array) -> jax.Array:
-        new = like(new, old)
-        return jnp.where(share == 1, new, old + like(share, old) * gap(new, old))
 
-    return jax.tree.map(move, mean, point)
+def _approached(old: jax.Array, new: jax.Array, share: jax.Array) -> jax.Array:
+    new = like(new, old)
+    return jnp.where(share == 1, new, old + share * gap(new, old))
 
 
 def saturate(leaf: jax.Array) -> jax.Array:

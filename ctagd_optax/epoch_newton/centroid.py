@@ -5,9 +5,16 @@ import functools
 import optax
 from jax.typing import ArrayLike
 
+from ctagd_optax.averaging.average import MOMENTUM
 from ctagd_optax.averaging.averaged import check_weight_power
 from ctagd_optax.common import checks
-from ctagd_optax.epoch_newton.centroid_step import CentroidState, Settings, step
+from ctagd_optax.epoch_newton.centroid_step import (
+    TRUST_RADIUS,
+    WEIGHT_POWER,
+    RegressionState,
+    Settings,
+    step,
+)
 from ctagd_optax.epoch_newton.wrapper import epoch_method
 
 
@@ -16,27 +23,26 @@ def centroid_newton(
     steps_per_epoch: ArrayLike = 200,
     *,
     newton_rate: optax.ScalarOrSchedule = 1.0,
-    trust_radius: ArrayLike = 3.0,
-    weight_power: ArrayLike = 2.0,
-    momentum: ArrayLike = 0.7,
+    trust_radius: ArrayLike = TRUST_RADIUS,
+    weight_power: ArrayLike = WEIGHT_POWER,
+    momentum: ArrayLike = MOMENTUM,
 ) -> optax.GradientTransformationExtraArgs:
-    """`averaged`, with a Newton step from each epoch's centroid as far as a diagonal fit holds.
+    """The default CT-AGD without its factor on the rate: `averaged`, and a Newton step per epoch.
 
     Per coordinate, it regresses the gradient on the weight over the epoch. The slope is the
     curvature Ĥ, and the mean gradient ḡ is the gradient at the mean weight θ̄, so the epoch's last
-    update moves to θ̄ − η₂·ḡ/Ĥ if the fit is exact. Under noise it takes a share of −η₂·ḡ/Ĥ, on a
+    update moves to θ̄ − η₂·ḡ/Ĥ if the fit is exact. Under noise it goes a share of the way, on a
     network hardly any. **Evaluate and save `eval_params(opt_state, params)`**, after any update.
 
     `update(..., end_of_epoch=flag)` ends the epoch now, for loaders whose length varies.
 
     Args:
-        base: The optimizer. It sees its own iterate as `params`, and any extra arguments.
+        base: The optimizer. It gets any extra arguments.
         steps_per_epoch: T, the updates between two Newton steps. It need not be a pass.
         newton_rate: η₂, a number or a schedule over updates. With 0, this is `averaged`.
         trust_radius: The longest ḡ/Ĥ, in standard deviations of the weight over the epoch.
-        weight_power: Step t has a weight of about t**`weight_power`, in the average and in the
-            regression. With 0, `curvature` is more accurate, but the answer lags early in a run.
-        momentum: `averaged`'s `pull`, a momentum over many steps; 0.99 at most counts.
+        weight_power: In the regression, step t has a weight of (t + 1)**`weight_power`.
+        momentum: The outer momentum, which is `averaged`'s `pull`; 0.99 at most counts.
 
     Returns:
         A transformation whose `update` needs `params`.
@@ -53,11 +59,11 @@ def centroid_newton(
     checks.positive("trust_radius", trust_radius)
     check_weight_power(weight_power)
     checks.fraction("momentum", momentum)
-    settings = Settings(trust_radius, weight_power, pull=momentum)
+    settings = Settings(trust_radius, weight_power, momentum)
     return epoch_method(
         base,
         steps_per_epoch,
         newton_rate,
-        functools.partial(CentroidState.start, settings=settings),
+        functools.partial(RegressionState.start, settings=settings),
         functools.partial(step, settings=settings),
     )

@@ -1,4 +1,4 @@
-"""Centroid Newton's state and its update."""
+"""The default CT-AGD's state and update. Without its factor on the rate, it is centroid Newton."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,29 +8,36 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from ctagd_optax.averaging.average import Average, Points
-from ctagd_optax.averaging.damping import Reading
+from ctagd_optax.averaging.average import MOMENTUM, Average, Points, Rates
 from ctagd_optax.averaging.window import ANNEALED
 from ctagd_optax.common import norms, trees
 from ctagd_optax.common.branching import in_place
 from ctagd_optax.common.drops import Drops
+from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree, like
+from ctagd_optax.epoch_newton import factor
 from ctagd_optax.epoch_newton.clock import Clock
+from ctagd_optax.epoch_newton.factor import Bounds, Factor
 from ctagd_optax.epoch_newton.fit_quality import GradientSizes, confidence
 from ctagd_optax.epoch_newton.regression import Regression
 from ctagd_optax.epoch_newton.wrapper import Moment, RunBase
+
+TRUST_RADIUS, WEIGHT_POWER = 3.0, 2.0
+LONGEST_STRIDE, FEWEST_SAMPLES = 4, 16
+MOST_UNDER_NOISE = 0.8  # Of the Newton step. A better fit is to an oscillation, not to noise.
 
 
 class Settings(NamedTuple):
     """The constant hyperparameters, any of which may be traced."""
 
-    trust_radius: ArrayLike
-    weight_power: ArrayLike
-    pull: ArrayLike
+    trust_radius: ArrayLike = TRUST_RADIUS
+    weight_power: ArrayLike = WEIGHT_POWER
+    momentum: ArrayLike = MOMENTUM
+    bounds: Bounds | None = None
 
 
-class CentroidState(NamedTuple):
-    """State of `centroid_newton`."""
+class RegressionState(NamedTuple):
+    """State of `centroid_newton`, and of the default `curvature_tuned`."""
 
     clock: Clock
     drops: Drops
@@ -40,11 +47,12 @@ class CentroidState(NamedTuple):
     mean_step: jax.Array  # Of the window's `recent_step`, with the regression's weights.
     newton_norm: jax.Array
     trust_radius: jax.Array  # Kept for `curvature`.
+    factor: Factor | None
     base: optax.OptState
     end_of_epoch: Any = None
 
     @classmethod
-    def start(cls, params: Tree, base: optax.OptState, settings: Settings) -> "CentroidState":
+    def start(cls, params: Tree, base: optax.OptState, settings: Settings) -> "RegressionState":
         scalar = functools.partial(jnp.array, dtype=trees.wide_dtype(params))
         return cls(
             clock=Clock.start(),
@@ -55,6 +63,7 @@ class CentroidState(NamedTuple):
             mean_step=scalar(0),
             newton_norm=scalar(0),
             trust_radius=scalar(settings.trust_radius),
+            factor=None if settings.bounds is None else Factor.start(params),
             base=base,
         )
 
@@ -65,14 +74,16 @@ class CentroidState(NamedTuple):
     def answer(self, params: Tree) -> Tree:
         return self.average.answer(params)
 
-    def curvature(self, params: Tree) -> Tree:
-        return self.regression.curvature(self.trust_radius)
+    def curvature(self, params: Tree = None) -> Tree:
+        slopes = self.regression.slopes()
+        return slopes if self.factor else self.regression.trusted(slopes, self.trust_radius)
 
     def diagnostics(self) -> dict[str, jax.Array]:
         one = jnp.ones_like(self.newton_norm)  # So that one logger serves every epoch method.
         return {
             "gamma": one,
             "rate_multiplier": one,
+            **(factor.scalars(self.factor.gamma, self.factor.multiplier) if self.factor else {}),
             "newton_norm": self.newton_norm,
             "window": self.average.window.age,
             **self.clock.scalars(),
@@ -80,103 +91,146 @@ class CentroidState(NamedTuple):
         }
 
 
+class _Plan(NamedTuple):
+    points: Points
+    rates: Rates
+    jump: Tree  # The Newton step.
+
+
 def step(
-    state: CentroidState,
+    state: RegressionState,
     grads: Tree,
     params: Tree,
     moment: Moment,
     run_base: RunBase,
     settings: Settings,
-) -> tuple[Tree, CentroidState]:
+) -> tuple[Tree, RegressionState]:
     """The Newton step comes before the base's, so that a projection in the base applies to both."""
-    state, pull, points, newton, seen = _before_base(state, grads, params, moment, settings)
-    steps = run_base(*seen)
-    return _after_base(
-        state, grads, params, pull, points, newton, steps, moment.is_last, settings.weight_power
-    )
+    state, plan, seen = _before_base(state, grads, params, moment, settings)
+    return _after_base(state, grads, params, moment, settings, plan, run_base(*seen))
 
 
 @jax.jit
 def _before_base(
-    state: CentroidState, grads: Tree, params: Tree, moment: Moment, settings: Settings
-) -> tuple[CentroidState, jax.Array, Points, Tree, tuple[Tree, Tree]]:
+    state: RegressionState,
+    grads: Tree,
+    params: Tree,
+    moment: Moment,
+    settings: Settings,
+) -> tuple[RegressionState, _Plan, tuple[Tree, Tree]]:
     state = state._replace(trust_radius=like(settings.trust_radius, state.trust_radius))
-    newton_rate = like(moment.newton_rate, state.trust_radius)
-    rate, restarts, newton_norm = in_place(
-        moment.is_last,
-        lambda _: end_epoch(state, params, newton_rate),
-        (jnp.zeros_like(newton_rate), jnp.array(False), state.newton_norm),
+    average = state.average
+
+    def sample(old: tuple[RegressionState, jax.Array, jax.Array]) -> Any:
+        query = average.query(params)
+        sampled = _observe(old[0]._replace(average=average), grads, query, settings.weight_power)
+        new = in_place(
+            moment.is_last,
+            lambda now: _end_epoch(now[0], query, moment.newton_rate, settings.bounds),
+            (sampled, *old[1:]),
+        )
+        return new[0]._replace(average=None), *new[1:]
+
+    start = state._replace(average=None), jnp.zeros_like(average.lag), jnp.array(False)
+    state, share, restarts = in_place(_is_sampled(state.clock, moment), sample, start)
+    # After an exact Newton step, the past describes a place that the weights have left.
+    average = average.shortened(jnp.where(restarts, 0, 1))
+    rates, points = average.rates(settings.momentum), average.locate(params)
+    if state.factor:
+        rates = rates._replace(step=rates.step * state.factor.multiplier)
+    ends = points.query, state.regression.centroid
+    jump = trees.each(_jump, *ends, given=share)
+    seen = (
+        trees.each(_gradient_after, grads, *ends, given=share),
+        points.for_base(rates, params, jump),
     )
-    newton = _newton_step(state, params, rate, restarts)
-    # After a restart, the past and this gradient describe a place that the step has left.
-    average = state.average.shortened(jnp.where(restarts, 0, 1))
-    pull = average.safe_pull(settings.pull)
-    points = average.locate(params, pull)
-    iterate = optax.tree.cast_like(jax.tree.map(jnp.add, points.iterate, newton), params)
-    seen = trees.zero_unless(~restarts, grads), iterate
-    return state._replace(average=average, newton_norm=newton_norm), pull, points, newton, seen
+    return state._replace(average=average), _Plan(points, rates, jump), seen
 
 
-def end_epoch(
-    state: CentroidState, params: Tree, newton_rate: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The rate on ḡ/Ĥ, whether that step starts from θ̄, and the norm of the whole move."""
-    share, restarts = confidence(state.regression, state.sizes)
-    restarts &= newton_rate > 0
+def _is_sampled(clock: Clock, moment: Moment) -> jax.Array:
+    """Curvature changes ever more slowly, so later epochs skip gradients, which saves passes."""
+    length = jnp.asarray(moment.steps_per_epoch, jnp.int32)
+    longest = jnp.clip(length // FEWEST_SAMPLES, 1, LONGEST_STRIDE)
+    stride = jnp.where(clock.epoch > 0, longest, 1)
+    return moment.is_last | ((length - 1 - clock.step_in_epoch) % stride == 0)
+
+
+def _observe(state: RegressionState, grads: Tree, query: Tree, power: ArrayLike) -> RegressionState:
+    """The gradient of a weight that stands still has no say, since the base may have frozen it."""
+    operands = query, state.average.previous, grads
+
+    def squares(*entries: jax.Array) -> norms.Squares:
+        return norms.Squares.of(_if_moving(*entries, True))
+
+    size = norms.sum_of(squares, *operands).norm
+    counts = size.is_finite & (size.scaled > 0) & (state.average.window.recent_step > 0)
+    t = like(state.clock.step_in_epoch + 1, size.scaled)
+    weight = jnp.where(counts, t ** like(power, t), 0)
+    share, usable = state.regression.share(weight), trees.each(_if_moving, *operands, given=counts)
+    return state._replace(
+        regression=state.regression.observe(usable, query, weight),
+        sizes=state.sizes.observe(size.value, share),
+        mean_step=trees.blend(state.mean_step, state.average.window.recent_step, share),
+    )
+
+
+def _end_epoch(
+    state: RegressionState, query: Tree, newton_rate: ArrayLike, bounds: Bounds | None
+) -> tuple[RegressionState, jax.Array, jax.Array]:
+    """Also returns the share of the Newton step that is taken, and whether the fit was exact."""
+    fit, average, slopes = state.regression, state.average, settled(state.regression.slopes())
+    curvature = fit.trusted(slopes, state.trust_radius)
+    share, is_exact = confidence(fit, state.sizes)
+    # On a path that oscillates, a step would add energy as often as it takes some.
+    oscillates = jnp.where(is_exact, average.window.trend >= 0, share > MOST_UNDER_NOISE)
     # Steps that have died away have come nearer than a noisy fit of the whole epoch can.
-    is_annealed = state.average.window.recent_step < ANNEALED * state.mean_step
-    # ḡ lags the path as the average does, so a step from here takes damping from the base too.
-    onward = jnp.where(is_annealed, 0, state.average.damping.allowed)
-    rate = share * newton_rate * jnp.where(restarts, 1, onward)
-    return rate, restarts, norms.norm(_newton_step(state, params, rate, restarts)).value
-
-
-def _newton_step(state: CentroidState, params: Tree, rate: jax.Array, restarts: jax.Array) -> Tree:
-    def to_centroid(offset: jax.Array, variance: jax.Array) -> jax.Array:
-        return jnp.where(restarts & (variance > 0), offset, 0)
-
-    fit = state.regression
-    offset = jax.tree.map(to_centroid, trees.minus(fit.centroid, params), fit.variance)
-    return jax.tree.map(jnp.add, offset, fit.newton_step(rate, state.trust_radius))
+    is_annealed = average.window.recent_step < ANNEALED * state.mean_step
+    # ḡ lags the path as the average does, so a step along it takes damping from the base too.
+    share *= jnp.where(is_exact, 1, jnp.where(is_annealed, 0, average.damping.allowed))
+    has_stopped = average.lag == 1
+    share = jnp.where((newton_rate > 0) & ~oscillates & ~has_stopped, share, 0)
+    reached = settled(fit.newton_point(query, curvature, like(newton_rate, share), share))
+    ended = state._replace(
+        regression=fit._replace(centroid=reached, total_weight=jnp.zeros_like(share)),
+        sizes=state.sizes._replace(samples=trees.new_count()),
+        newton_norm=norms.distance(reached, query),
+        factor=state.factor.tuned(slopes, bounds) if state.factor and bounds else None,
+    )
+    return ended, share, is_exact & (share > 0)
 
 
 @jax.jit
 def _after_base(
-    state: CentroidState,
+    state: RegressionState,
     grads: Tree,
     params: Tree,
-    pull: jax.Array,
-    points: Points,
-    newton: Tree,
-    base_steps: Tree,
-    is_last: jax.Array,
-    power: ArrayLike,
-) -> tuple[Tree, CentroidState]:
-    steps = jax.tree.map(lambda a, b: a + like(b, a), newton, base_steps)
-
-    def terms(g: jax.Array, x: jax.Array, y: jax.Array, step: jax.Array) -> Any:
-        return Reading.of(g, x, y, step), norms.Squares.of(_unfrozen(g, step))
-
-    reading, squares = norms.sum_of(terms, grads, points.answer, points.query, steps)
-    average = state.average.advance(points, steps, reading, pull, power)
-
-    size = squares.norm
-    counts = size.is_finite & (size.scaled > 0)
-    t = like(state.clock.step_in_epoch + 1, size.scaled)
-    weight = jnp.where(counts, t ** like(power, t), 0)
-    usable = trees.zero_unless(counts, jax.tree.map(_unfrozen, grads, steps))
-    share = state.regression.share(weight)
-    sizes = state.sizes.observe(size.value, share)
-    fit = state.regression.observe(usable, points.query, weight)
+    moment: Moment,
+    settings: Settings,
+    plan: _Plan,
+    steps: Tree,
+) -> tuple[Tree, RegressionState]:
+    average, reading = state.average.advance(plan.points, plan.rates, grads, steps, plan.jump)
+    average = average.with_drift(plan.points.query, plan.rates, reading)
+    clock, tuning = state.clock.tick(moment.is_last), state.factor
+    if tuning:
+        wanted = factor.annealed(tuning.gamma.value, clock.step_in_epoch, moment.steps_per_epoch)
+        shortening = average.rates(settings.momentum).step
+        tuning = tuning.after(reading.slope, wanted, average.window.trend, shortening)
     return average.updates(grads, params), state._replace(
-        clock=state.clock.tick(is_last),
-        drops=state.drops.after(reading.is_finite),
-        average=average,
-        mean_step=trees.blend(state.mean_step, average.window.recent_step, share),
-        regression=fit._replace(total_weight=jnp.where(is_last, 0, fit.total_weight)),
-        sizes=sizes._replace(samples=jnp.where(is_last, 0, sizes.samples)),
+        clock=clock, drops=state.drops.after(reading.is_finite), average=average, factor=tuning
     )
 
 
-def _unfrozen(grad: jax.Array, step: jax.Array) -> jax.Array:
-    return jnp.where(step != 0, like(grad, step), 0)
+def _if_moving(y: jax.Array, previous: jax.Array, grad: jax.Array, counts: Any) -> jax.Array:
+    return jnp.where(counts & (abs(y - previous) > 0), like(grad, y), 0)
+
+
+def _jump(y: jax.Array, reached: jax.Array, share: jax.Array) -> jax.Array:
+    return jnp.where((share > 0) & jnp.isfinite(y), reached - y, 0)
+
+
+def _gradient_after(
+    grad: jax.Array, y: jax.Array, reached: jax.Array, share: jax.Array
+) -> jax.Array:
+    """What the fit expects once the Newton step is taken."""
+    return jnp.where(reached != y, (1 - share) * grad, grad)

@@ -10,13 +10,15 @@ from jax.typing import ArrayLike
 
 from ctagd_optax.common import checks, norms, trees
 from ctagd_optax.common.checks import Variant
+from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree
-from ctagd_optax.epoch_newton.ctagd_step import CtagdState, Settings, step
-from ctagd_optax.epoch_newton.wrapper import Moment, RunBase, epoch_method
+from ctagd_optax.epoch_newton import centroid_step, paper_step
+from ctagd_optax.epoch_newton.factor import Bounds
+from ctagd_optax.epoch_newton.wrapper import epoch_method
 
 Gradient = Literal["average", "last"]
 
-NEWTON_RATE = 0.5
+NEWTON_RATES = {"paper": 0.5, "practical": 1.0}
 MIN_CURVATURE = 0.3
 MAX_CURVATURE = 1e3
 QUANTILE = 0.1
@@ -27,7 +29,7 @@ def curvature_tuned(
     base: optax.GradientTransformation,
     steps_per_epoch: ArrayLike,
     *,
-    newton_rate: optax.ScalarOrSchedule = NEWTON_RATE,
+    newton_rate: optax.ScalarOrSchedule | None = None,
     min_curvature: ArrayLike = MIN_CURVATURE,
     max_curvature: ArrayLike = MAX_CURVATURE,
     quantile: ArrayLike = QUANTILE,
@@ -37,24 +39,24 @@ def curvature_tuned(
 ) -> optax.GradientTransformationExtraArgs:
     """CT-AGD over any Optax optimizer.
 
-    Over an epoch it averages the secants (g_t − g_{t−1}) / (θ_t − θ_{t−1}) into a diagonal
-    curvature Ĥ. The epoch ends with the Newton step −η₂·g̃/Ĥ, and the next one divides the base's
-    updates by γ_t, which moves linearly from the ω-quantile of Ĥ to 1.
+    Over an epoch it estimates a diagonal curvature Ĥ. The epoch ends with a Newton step, and the
+    next one divides the base's updates by γ_t, which moves linearly from the ω-quantile of Ĥ to 1.
+    By default it averages the weights too: **evaluate and save `eval_params(opt_state, params)`**,
+    which is better than `params`.
 
     `update(..., end_of_epoch=flag)` ends the epoch now, for loaders whose length varies.
 
     Args:
-        base: The optimizer to speed up. It sees every gradient, and any extra arguments.
+        base: The optimizer to speed up. It is given every update, and any extra arguments.
         steps_per_epoch: T, the number of updates in an epoch, or in the longest one.
-        newton_rate: η₂, a number or a schedule over updates.
+        newton_rate: η₂, a number or a schedule over updates; 1 by default, and 0.5 as published.
         min_curvature: λ_min. The base's rate is multiplied by at most 1/λ_min.
-        max_curvature: λ_max.
+        max_curvature: λ_max. The default variant applies both bounds to γ alone.
         quantile: ω, taken over all parameters.
-        eps: ε. A coordinate that moved no more than this gives no secant.
-        gradient: g̃, the epoch's `"average"` gradient (weighted by t) or its `"last"`.
-        variant: `"paper"` is the published formula, which can ruin a run that the base trains
-            well. `"practical"` boosts the rate and adds a capped Newton step only while the
-            gradients show that the base's steps are too short.
+        eps: ε, as published: a coordinate that moved no more than this gives no secant.
+        gradient: g̃, as published: the epoch's `"average"` gradient (weighted by t) or its `"last"`.
+        variant: `"paper"` is the published formula, which averages secants and can ruin a run that
+            the base trains well. `"practical"` is `centroid_newton` with the factor 1/γ_t.
 
     Returns:
         A transformation whose `update` needs `params`.
@@ -81,14 +83,18 @@ def curvature_tuned(
     checks.non_negative("eps", eps)
     checks.option("gradient", gradient, Gradient)
     checks.option("variant", variant, Variant)
-    settings = Settings(steps_per_epoch, min_curvature, max_curvature, quantile, eps)
-
-    def update(state: Any, grads: Tree, params: Tree, moment: Moment, run_base: RunBase) -> Any:
-        updates = run_base(grads, params)
-        return step(state, grads, params, updates, moment, settings, gradient == "average")
-
-    start = functools.partial(CtagdState.start, settings=settings, variant=variant)
-    return epoch_method(base, steps_per_epoch, newton_rate, start, update)
+    bounds = Bounds(quantile, min_curvature, max_curvature)
+    start: Any
+    if variant == "paper":
+        start = functools.partial(paper_step.PaperState.start, bounds=bounds)
+        averages = gradient == "average"
+        step: Any = functools.partial(paper_step.step, bounds=bounds, eps=eps, averages=averages)
+    else:
+        settings = centroid_step.Settings(bounds=bounds)
+        start = functools.partial(centroid_step.RegressionState.start, settings=settings)
+        step = functools.partial(centroid_step.step, settings=settings)
+    rate = NEWTON_RATES[variant] if newton_rate is None else newton_rate
+    return epoch_method(base, steps_per_epoch, rate, start, step)
 
 
 def ctagd(
@@ -98,7 +104,7 @@ def ctagd(
     momentum: ArrayLike | None = None,
     nesterov: bool = False,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    newton_rate: optax.ScalarOrSchedule = NEWTON_RATE,
+    newton_rate: optax.ScalarOrSchedule | None = None,
     min_curvature: ArrayLike = MIN_CURVATURE,
     max_curvature: ArrayLike = MAX_CURVATURE,
     quantile: ArrayLike = QUANTILE,
@@ -149,14 +155,16 @@ def ctagd(
     # Adding 0·params would cost a pass over the params in every reader of the gradient.
     has_no_decay = isinstance(weight_decay, int | float) and weight_decay == 0
     decay = optax.identity() if has_no_decay else optax.add_decayed_weights(weight_decay)
-    chain = optax.chain(decay, tuned)
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         checks.update_arguments(updates, params, state[1].buffer)  # Before the decay trips on them.
-        updates, state = chain.update(updates, state, params, **extra)
-        return state[1].drops.or_nan(updates), state
+        updates, decayed = decay.update(updates, state[0], params)
+        is_finite = _all_finite(updates)
+        steps, new = tuned.update(updates, state[1], params, **extra, is_finite=is_finite)
+        # `new.drops` says the same, but waiting for it would take another pass over memory.
+        return state[1].drops.after(is_finite).or_nan(steps), (decayed, new)
 
-    return optax.GradientTransformationExtraArgs(chain.init, update)
+    return optax.GradientTransformationExtraArgs(optax.chain(decay, tuned).init, update)
 
 
 def _sgd(
@@ -167,14 +175,17 @@ def _sgd(
     def init(params: Tree) -> Any:
         return optax.sgd(rate, momentum, nesterov).init(trees.new_buffer(params))
 
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        is_finite = _all_finite(updates)
+    def update(updates: Tree, state: Any, params: Tree, is_finite: jax.Array) -> tuple[Tree, Any]:
         kept = None if momentum is None else jnp.where(is_finite, momentum, 1.0)
         usable = trees.zero_unless(is_finite, trees.widen(updates))
-        steps, new_state = optax.sgd(rate, kept, nesterov).update(usable, state)
-        return trees.zero_unless(is_finite, steps), optax.tree.cast_like(new_state, state)
+        traced, trace = usable, state[0]
+        if kept is not None:
+            trace = settled(optax.tree.cast_like(optax.trace(kept).update(usable, trace)[1], trace))
+            traced = optax.tree.add_scale(usable, kept, trace.trace) if nesterov else trace.trace
+        steps, schedule = optax.scale_by_learning_rate(rate).update(traced, state[1])
+        return trees.zero_unless(is_finite, steps), (trace, schedule)
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
 _all_finite = jax.jit(norms.all_finite)

@@ -38,12 +38,11 @@ class GradientSizes(NamedTuple):
 
 
 def confidence(fit: Regression, sizes: GradientSizes) -> tuple[jax.Array, jax.Array]:
-    """The share of ḡ/Ĥ to take, and whether the fit is exact on a path that does not swing.
+    """The share of the Newton step that the fit supports, and whether it is exact.
 
-    The share is 1 for an exact fit, R⁴ under noise, and else 0.
-    Where the slopes explain little, the Hessian is far from diagonal or hidden by noise, and a
-    diagonal step can overshoot along its sharp directions by any factor. On a smooth path with no
-    noise, they explain much by accident.
+    The share is 1 for an exact fit, R⁴ under noise, and else 0. Where the slopes explain little,
+    the Hessian is far from diagonal or hidden by noise, and a diagonal step can overshoot along its
+    sharp directions by any factor. On a smooth path with no noise, they explain much by accident.
     """
 
     def share_of_mean_square(entries: jax.Array) -> jax.Array:
@@ -59,4 +58,4 @@ def confidence(fit: Regression, sizes: GradientSizes) -> tuple[jax.Array, jax.Ar
     r_squared = jnp.minimum(by_slope / (1 - by_mean), 1)
     has_residual = sizes.samples > 2  # A line fits any two points.
     is_exact, is_noisy = is_exact & has_residual, is_noisy & has_residual
-    return jnp.select([is_exact, is_noisy], [1, r_squared**2], 0), is_exact & ~is_noisy
+    return jnp.select([is_exact, is_noisy], [1, r_squared**2], 0), is_exact

@@ -72,20 +72,18 @@ def clipped_quantile(
     lower: ArrayLike,
     upper: ArrayLike,
     *,
-    weights: Tree = None,
+    skips_zeros: bool = False,
     default: ArrayLike = jnp.nan,
 ) -> Quantile:
     """`np.quantile(np.clip(values, lower, upper), q)` over all leaves, for 0 < lower ≤ upper.
 
-    If `weights` is given, only entries with a positive weight count. With none, the
-    quantile is `default`.
+    With `skips_zeros`, only positive entries count. With none, the quantile is `default`.
     """
     dtype = trees.wide_dtype(values)
     q, lower, upper = (jnp.asarray(x, dtype) for x in (q, lower, upper))
 
-    parts = trees.packed(values) if weights is None else trees.packed(values, weights)
-    leaves = [part[0] for part in parts]
-    masks = [None if weights is None else part[1] for part in parts]
+    leaves = [leaf for (leaf,) in trees.packed(values)]
+    masks = leaves if skips_zeros else [None] * len(leaves)
 
     def is_under(leaf: jax.Array, mask: jax.Array | None, limit: jax.Array) -> jax.Array:
         passes = leaf.astype(dtype) <= limit

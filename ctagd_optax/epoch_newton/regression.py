@@ -1,18 +1,19 @@
 """A weighted regression of each coordinate's gradient on its value, in Welford's running form."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ctagd_optax.common import trees
-from ctagd_optax.common.trees import Tree, like
+from ctagd_optax.common import norms, trees
+from ctagd_optax.common.ordering import settled
+from ctagd_optax.common.trees import Tree
 
 
 class Regression(NamedTuple):
     """The moments are cleared by the next epoch's first gradient, so `curvature` can read them."""
 
-    centroid: Tree  # θ̄.
+    centroid: Tree  # θ̄; once the epoch has ended, where its Newton step went.
     gradient: Tree  # ḡ.
     covariance: Tree
     variance: Tree
@@ -29,40 +30,64 @@ class Regression(NamedTuple):
     def observe(self, grads: Tree, params: Tree, weight: jax.Array) -> "Regression":
         """With a `weight` of 0 it changes nothing, if `grads` is finite."""
         share = self.share(weight)
-        centroid = trees.approach(self.centroid, params, share)
-        gradient = trees.blend(self.gradient, grads, share)
-        offset = jax.tree.map(jnp.nan_to_num, trees.minus(centroid, params))
-        surprise = jax.tree.map(trees.saturate, trees.minus(gradient, grads))
-
-        def moment(old: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-            s = like(share, old)
-            return jnp.where(s < 1, trees.saturate((1 - s) * old + s / (1 - s) * left * right), 0)
-
+        means = (
+            trees.approach(self.centroid, params, share),
+            trees.blend(self.gradient, grads, share),
+        )
+        centroid, gradient = settled(means)
+        offset, surprise = trees.minus(centroid, params), trees.minus(gradient, grads)
         return Regression(
             centroid=centroid,
             gradient=gradient,
-            covariance=jax.tree.map(moment, self.covariance, offset, surprise),
-            variance=jax.tree.map(moment, self.variance, offset, offset),
+            covariance=trees.each(_moment, self.covariance, offset, surprise, given=share),
+            variance=trees.each(_moment, self.variance, offset, offset, given=share),
             total_weight=self.total_weight + weight,
         )
 
-    def curvature(self, trust_radius: jax.Array) -> Tree:
-        """Ĥ = max(cov / var, |ḡ| / (trust_radius·√var)), and 0 where var is 0."""
+    def slopes(self) -> Tree:
+        """cov / var, held above 0; and 0 for a weight that has not moved."""
+        return jax.tree.map(_slope, self.covariance, self.variance)
 
-        def estimate(gradient: jax.Array, covariance: jax.Array, variance: jax.Array) -> jax.Array:
-            has_moved = variance > 0
-            variance = jnp.where(has_moved, variance, 1)
-            radius = like(trust_radius, variance) * jnp.sqrt(variance)
-            slope = jnp.maximum(covariance / variance, abs(gradient) / radius)
-            return jnp.where(has_moved, trees.saturate(slope), 0)
+    def trusted(self, slopes: Tree, trust_radius: jax.Array) -> Tree:
+        """Ĥ = max(slope, |ḡ| / (trust_radius·√var)), which keeps the Newton step near the data."""
+        return trees.each(_trusted, slopes, self.gradient, self.variance, given=trust_radius)
 
-        return jax.tree.map(estimate, self.gradient, self.covariance, self.variance)
+    def newton_point(
+        self, params: Tree, curvature: Tree, newton_rate: jax.Array, share: jax.Array
+    ) -> Tree:
+        """A `share` of the way to θ̄ − η₂·ḡ/Ĥ, for each weight that is on its way there from θ̄.
 
-    def newton_step(self, newton_rate: jax.Array, trust_radius: jax.Array) -> Tree:
-        """−η₂·ḡ/Ĥ, and none where Ĥ is 0."""
+        The others oscillate or are past it. Averaging serves them better, and to move one without
+        its momentum could add energy.
+        """
+        operands = params, self.centroid, self.gradient, curvature
+        return trees.each(_onward, *operands, given=(newton_rate, share))
 
-        def move(gradient: jax.Array, curvature: jax.Array) -> jax.Array:
-            step = -like(newton_rate, gradient) * (gradient / curvature)
-            return jnp.where((curvature > 0) & (newton_rate > 0), step, 0)
 
-        return jax.tree.map(move, self.gradient, self.curvature(trust_radius))
+def _moment(old: jax.Array, left: jax.Array, right: jax.Array, share: jax.Array) -> jax.Array:
+    """`left` and `right` are measured from the new means."""
+    left, right = (trees.saturate(norms.if_number(x)) for x in (left, right))
+    new = (1 - share) * old + share / (1 - share) * left * right
+    return jnp.where(share < 1, trees.saturate(new), 0)
+
+
+@jax.jit
+def _slope(covariance: jax.Array, variance: jax.Array) -> jax.Array:
+    limits = jnp.finfo(variance.dtype)
+    return jnp.where(variance > 0, jnp.clip(covariance / variance, limits.tiny, limits.max), 0)
+
+
+def _trusted(
+    slope: jax.Array, gradient: jax.Array, variance: jax.Array, radius: jax.Array
+) -> jax.Array:
+    floor = trees.saturate(abs(gradient) / (radius * jnp.sqrt(variance)))
+    return jnp.where(variance > 0, jnp.maximum(slope, floor), 0)
+
+
+def _onward(
+    param: jax.Array, centroid: jax.Array, gradient: jax.Array, curvature: jax.Array, given: Any
+) -> jax.Array:
+    newton_rate, share = given
+    step, done = -newton_rate * (gradient / curvature), param - centroid
+    is_on_its_way = (curvature > 0) & (jnp.sign(step) == jnp.sign(done)) & (abs(done) < abs(step))
+    return jnp.where(is_on_its_way, param + share * (step - done), param)

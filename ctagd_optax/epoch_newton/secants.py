@@ -1,11 +1,12 @@
 """CT-AGD's sums over an epoch: the mean secant curvature and the mean gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ctagd_optax.common import trees
+from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree, like
 
 
@@ -39,38 +40,34 @@ class SecantSums(NamedTuple):
         averages: bool,
     ) -> "SecantSums":
         """Adds step t's gradient, and its secant h = (g_t − g_{t−1}) / Δ where m = |Δ| > ε."""
+        given = self.is_open, is_finite, t, eps
         moves = trees.minus(params, self.previous_params)
-        masks = jax.tree.map(lambda d: is_finite & self.is_open & (abs(d) > like(eps, d)), moves)
-
-        def add_weight(old: jax.Array, mask: jax.Array) -> jax.Array:
-            return jnp.where(self.is_open, old, 0) + jnp.where(mask, like(t, old), 0)
-
-        def add_secant(
-            old: jax.Array, weight: jax.Array, mask: jax.Array, change: jax.Array, move: jax.Array
-        ) -> jax.Array:
-            secant = trees.saturate(like(change, old) / move)
-            new = trees.blend(old, secant, like(t, old) / (weight + like(eps, old)))
-            return jnp.where(mask, new, jnp.where(self.is_open, old, 0))
-
-        weight = jax.tree.map(add_weight, self.weight, masks)
+        weight = settled(trees.each(_weight, self.weight, moves, given=given))
         changes = trees.minus(grads, self.previous_gradient)
+        curvature = trees.each(_mean_secant, self.curvature, weight, changes, moves, given=given)
+
         total_weight = jnp.where(self.is_open, self.total_weight, 0) + t
         share = jnp.where(self.is_open & averages, t / jnp.maximum(total_weight, 1), 1)
-        return self._replace(
-            curvature=jax.tree.map(add_secant, self.curvature, weight, masks, changes, moves),
-            weight=weight,
-            gradient=trees.where(
-                is_finite, trees.blend(self.gradient, grads, share), self.gradient
-            ),
-            total_weight=jnp.where(is_finite, total_weight, self.total_weight),
-            is_open=self.is_open | is_finite,
-        )
+        gradient = trees.where(is_finite, trees.blend(self.gradient, grads, share), self.gradient)
+        curvature, gradient, is_finite = settled((curvature, gradient, is_finite))
 
-    def start_secant(
-        self, grads: Tree, params: Tree, flag: jax.Array, is_open: jax.Array
-    ) -> "SecantSums":
-        return self._replace(
-            previous_params=trees.where(flag, params, self.previous_params),
-            previous_gradient=trees.where(flag, grads, self.previous_gradient),
-            is_open=is_open,
+        previous = self.previous_params, self.previous_gradient
+        curvature, previous = settled(
+            (curvature, trees.where(is_finite, (params, grads), previous))
         )
+        total_weight = jnp.where(is_finite, total_weight, self.total_weight)
+        is_open = self.is_open | is_finite
+        return SecantSums(curvature, weight, gradient, *previous, total_weight, is_open)
+
+
+def _weight(old: jax.Array, move: jax.Array, given: Any) -> jax.Array:
+    is_open, is_finite, t, eps = given
+    return jnp.where(is_open, old + jnp.where(is_finite & (abs(move) > eps), t, 0), 0)
+
+
+def _mean_secant(
+    old: jax.Array, weight: jax.Array, change: jax.Array, move: jax.Array, given: Any
+) -> jax.Array:
+    is_open, is_finite, t, eps = given
+    new = trees.blend(old, trees.saturate(like(change, old) / move), t / (weight + eps))
+    return jnp.where(is_open, jnp.where(is_finite & (abs(move) > eps), new, old), 0)

@@ -16,6 +16,7 @@ RunBase = Callable[[Tree, Tree], Tree]
 class Moment(NamedTuple):
     is_last: jax.Array  # Whether this update ends the epoch.
     newton_rate: ArrayLike
+    steps_per_epoch: ArrayLike
 
 
 def epoch_method(
@@ -45,6 +46,7 @@ def epoch_method(
         moment = Moment(
             state.clock.is_last(steps_per_epoch, flag),
             trees.value_at(newton_rate, state.clock.updates),
+            steps_per_epoch,
         )
         base_state = state.base
 

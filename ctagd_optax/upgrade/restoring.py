@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ctagd_optax.common.trees import Tree
-from ctagd_optax.upgrade import format_2, format_3
+from ctagd_optax.upgrade import conversions, eigentune_format_3, records
 
 
 def upgrade_state(restore: Callable[[Tree], Tree], target: Tree) -> Tree:
@@ -29,24 +29,24 @@ def upgrade_state(restore: Callable[[Tree], Tree], target: Tree) -> Tree:
         return restore(jax.tree.map(lambda leaf: leaf, target))
     except Exception as error:  # Each library has its own errors for a tree that does not fit.
         errors.append(error)
-    for old in (format_3, format_2):
-        for template in old.templates(target):
-            try:
-                with _stand_ins(old.PICKLED):
-                    restored = restore(template)
-                return old.upgraded(target, restored)
-            except Exception as error:
-                errors.append(error)
+    newest, *older = records.templates(target)
+    for template in (*eigentune_format_3.templates(newest), *older):
+        try:
+            with _stand_ins(records.PICKLED | eigentune_format_3.PICKLED):
+                restored = restore(template)
+            return conversions.upgraded(target, restored)
+        except Exception as error:
+            errors.append(error)
     raise ValueError(
         f"The checkpoint fits no release's layout of `target`. For today's: {errors[0]!r}"
     ) from ExceptionGroup("One error per layout, the newest first", errors)
 
 
 @contextlib.contextmanager
-def _stand_ins(records: Mapping[str, type]) -> Iterator[None]:
+def _stand_ins(classes: Mapping[str, type]) -> Iterator[None]:
     """Lets `pickle` find the old records, by standing in for the modules that held them."""
     stand_ins: dict[str, Any] = {}
-    for full_name, record in records.items():
+    for full_name, record in classes.items():
         path, name = f"ctagd_optax.{full_name}".rsplit(".", 1)
         if path not in stand_ins:
             stand_ins[path] = types.ModuleType(path)

@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 from ctagd_optax.common import norms, trees
 from ctagd_optax.common.branching import in_place
 from ctagd_optax.common.drops import Drops
+from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree, like
 from ctagd_optax.variance_reduction import rules
 from ctagd_optax.variance_reduction.candidates import Reservoir, Validation
 from ctagd_optax.variance_reduction.estimator import Estimator
 from ctagd_optax.variance_reduction.query import Query, for_params
 from ctagd_optax.variance_reduction.samples import Key, SampleStream
-from ctagd_optax.variance_reduction.stages import Stage, first_match, is_in, progress
+from ctagd_optax.variance_reduction.stages import Stage, first_match, is_in, published_progress
 
 
 def phase_lengths(budget: int) -> tuple[int, int]:
@@ -83,7 +84,7 @@ class Algorithm1State(NamedTuple):
 
     def diagnostics(self) -> dict[str, jax.Array]:
         kept_at = jnp.where(self.second_wins, self.second.kept_at, self.first.kept_at)
-        return progress(self) | {
+        return published_progress(self) | {
             "winner": jnp.where(self.is_done, self.second_wins.astype(jnp.int32), -1),
             "winner_age": jnp.where(self.is_done, self.samples.gradients - kept_at, 0),
         }
@@ -103,8 +104,10 @@ def step(
     at, count = functools.partial(is_in, state.stage), state.samples.gradients
     number = functools.partial(like, leaf=state.step_length)
     query, grad_norm = state.query.arrive(params, grads, (count > 0) & ~state.is_done)
-    here, is_finite = query.here(params), grad_norm.is_finite
-    usable = trees.zero_unless(is_finite, trees.widen(grads))
+    is_finite = grad_norm.is_finite
+    # Each buffer is touched only at the stages that use it. A branch would store these two trees.
+    here = functools.partial(query.here, params)
+    usable = functools.partial(rules.usable, grads, is_finite)
 
     # The direct rounds end for good when two gradients at one point differ.
     is_test = at(Stage.TEST) & is_finite & state.estimator.is_holding
@@ -125,9 +128,16 @@ def step(
     )
     holds = at(Stage.DIRECT, Stage.STORM_OPEN) & is_finite
     share = jnp.where(holds, 1, state.validation.share(at(Stage.VALIDATE) & is_finite))
-    estimator = state.estimator.observe(usable, beta, closes).hold(usable, share)
+    estimator = in_place(beta > 0, lambda x: x.observe(usable(), beta, closes), state.estimator)
+    estimator = estimator._replace(is_holding=jnp.array(False))
+    estimator = in_place(share > 0, lambda x: x.hold(usable(), share), estimator)
     length = number(step_scale) * eta
-    point = jax.tree.map(jnp.add, here, rules.normalized_step(estimator.value, length))
+
+    def stepped(_: Tree) -> Tree:
+        return jax.tree.map(jnp.add, here(), rules.normalized_step(estimator.value, length))
+
+    point, estimator = settled((query.point, estimator))
+    point = in_place(eta == 0, lambda _: here(), in_place(eta > 0, stepped, point))
 
     # X_G weights the first phase's iterates by their steps, and X_V is uniform over the second's.
     first = state.first.draw(count < first_phase_end, eta, count)
@@ -152,12 +162,12 @@ def step(
 
     def choose(old: tuple[Any, ...]) -> tuple[Any, ...]:
         point, first, second, path_end, scores = old
-        first, second = first.take(here, count), second.take(here, count)
+        first, second = first.take(here(), count), second.take(here(), count)
         scores = jnp.where(jnp.stack(visits[1:]), validation.score(estimator.held), scores)
         wants_second = visits[1] | (visits[2] & (scores[1] < scores[0]))
         candidate = trees.where(wants_second, second.point, first.point)
         point = trees.where(visits[0] | visits[1] | visits[2], candidate, point)
-        return point, first, second, trees.where(visits[0], here, path_end), scores
+        return point, first, second, trees.where(visits[0], here(), path_end), scores
 
     hops = visits[0] | visits[1] | visits[2]
     point, first, second, path_end, scores = in_place(

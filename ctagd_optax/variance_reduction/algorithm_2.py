@@ -17,7 +17,7 @@ from ctagd_optax.variance_reduction.estimator import Estimator
 from ctagd_optax.variance_reduction.query import Query, for_params
 from ctagd_optax.variance_reduction.rules import AdaGradScale
 from ctagd_optax.variance_reduction.samples import Key, SampleStream
-from ctagd_optax.variance_reduction.stages import Stage, first_match, is_in, progress
+from ctagd_optax.variance_reduction.stages import Stage, first_match, is_in, published_progress
 
 
 class Path(NamedTuple):
@@ -41,9 +41,9 @@ class Path(NamedTuple):
             validation=Validation.start(params),
         )
 
-    def validate(self, flag: jax.Array, usable: Tree, is_finite: jax.Array) -> "Path":
-        mean = trees.blend(self.mean, usable, self.validation.share(flag & is_finite))
-        return self._replace(mean=mean, validation=self.validation.after(flag, is_finite))
+    def validate(self, usable: Tree, is_finite: jax.Array) -> "Path":
+        mean = trees.blend(self.mean, usable, self.validation.share(is_finite))
+        return self._replace(mean=mean, validation=self.validation.after(True, is_finite))
 
     def freeze(self, flag: jax.Array) -> "Path":
         return self._replace(
@@ -103,7 +103,7 @@ class Algorithm2State(NamedTuple):
 
     def diagnostics(self) -> dict[str, jax.Array]:
         age = self.samples.gradients - self.winner_at
-        return progress(self) | {"winner": self.winner, "winner_age": age}
+        return published_progress(self) | {"winner": self.winner, "winner_age": age}
 
 
 @jax.jit
@@ -112,48 +112,61 @@ def step(
 ) -> tuple[Tree, Algorithm2State]:
     at, count = functools.partial(is_in, state.stage), state.samples.gradients
     query, grad_norm = state.query.arrive(params, grads, count > 0)
-    here, is_finite = query.here(params), grad_norm.is_finite
-    usable = trees.zero_unless(is_finite, trees.widen(grads))
+    is_finite = grad_norm.is_finite
+    # Each buffer is touched only at the stages that use it. A branch would store these two trees.
+    here = functools.partial(query.here, params)
+    usable = functools.partial(rules.usable, grads, is_finite)
     storm, adagrad = state.storm, state.adagrad
 
     # STORM, with η_t = β_t = t^(−2/3). R_V weights x^V_t by η_t.
-    arrives = at(Stage.STORM_START, Stage.STORM_CLOSE)
+    arrives, opens = at(Stage.STORM_START, Stage.STORM_CLOSE), at(Stage.STORM_OPEN)
     rounds = trees.count_if(arrives, storm.rounds)
     eta = like(rounds, state.step_length) ** (-2 / 3)
+    storm_length = like(step_scale, eta) * eta
     closes = at(Stage.STORM_CLOSE) & state.estimator.can_close(is_finite, same_sample)
     beta = jnp.where(closes | at(Stage.STORM_START), eta, 0)
-    estimator = state.estimator.observe(usable, beta, closes)
-    estimator = estimator.hold(usable, at(Stage.STORM_OPEN) & is_finite)
-    storm_length = like(step_scale, eta) * eta
-    storm_next = jax.tree.map(jnp.add, here, rules.normalized_step(estimator.value, storm_length))
+
+    def open_pair(old: tuple[Estimator, Tree]) -> tuple[Estimator, Tree]:
+        onward = rules.normalized_step(old[0].value, storm_length)
+        return old[0].hold(usable(), is_finite), jax.tree.map(jnp.add, here(), onward)
+
+    def arrive(old: tuple[Estimator, Tree]) -> tuple[Estimator, Tree]:
+        return old[0].observe(usable(), beta, closes), here()
+
+    estimator, reached = in_place(arrives, arrive, (state.estimator, storm.point))
     storm = storm._replace(
-        point=trees.where(arrives, here, storm.point),
-        rounds=rounds,
-        reservoir=storm.reservoir.draw(arrives, eta, count),
+        point=reached, rounds=rounds, reservoir=storm.reservoir.draw(arrives, eta, count)
     )
 
     # AdaGrad-Norm, from the same first point. R_A is uniform.
     descends = at(Stage.ADAGRAD)
     scale = trees.where(descends, state.scale.grow(grad_norm), state.scale)
     length = jnp.where(descends, scale.length(grad_norm, step_scale), 0)
-    moved = jax.tree.map(jnp.add, here, rules.normalized_step(usable, length, grad_norm))
+
+    def descend(_: Tree) -> Tree:
+        return jax.tree.map(jnp.add, here(), rules.normalized_step(usable(), length, grad_norm))
+
     adagrad = adagrad._replace(
-        point=trees.where(descends | (count == 0), moved, adagrad.point),
+        point=in_place(descends | (count == 0), descend, adagrad.point),
         rounds=trees.count_if(descends, adagrad.rounds),
         reservoir=adagrad.reservoir.draw(descends, 1, count),
     )
 
     # Every round but the first ends with one gradient at V_n and one at A_n.
     validates, t = at(Stage.VALIDATE), adagrad.rounds
-    storm = storm.validate(validates & (state.candidate == 0), usable, is_finite)
-    adagrad = adagrad.validate(validates & (state.candidate == 1), usable, is_finite)
+    storm, adagrad = (
+        in_place(
+            validates & (state.candidate == i), lambda x: x.validate(usable(), is_finite), path
+        )
+        for i, path in enumerate((storm, adagrad))
+    )
     ends_round = (validates & (state.candidate == 1)) | (descends & (t == 1))
     is_doubling = ends_round & (t & (t - 1) == 0)
 
     state = in_place(
         is_doubling | storm.reservoir.wants(count) | adagrad.reservoir.wants(count),
-        lambda old: _keep_and_report(old, here, is_doubling),
-        state._replace(storm=storm, adagrad=adagrad, query=query, estimator=estimator),
+        lambda old: _keep_and_report(old, here(), is_doubling),
+        state._replace(storm=storm, adagrad=adagrad, query=None, estimator=estimator),
     )
     stage = first_match(
         (ends_round, Stage.STORM_OPEN),
@@ -162,9 +175,11 @@ def step(
         otherwise=Stage.VALIDATE,
     )
     candidate = jnp.where(validates, 1 - state.candidate, state.candidate)
-    point = trees.where(candidate == 0, state.storm.frozen, state.adagrad.frozen)
-    point = trees.where(ends_round, state.storm.point, point)
-    point = trees.where(at(Stage.STORM_OPEN), storm_next, point)
+    estimator, point = in_place(
+        opens, open_pair, (estimator._replace(is_holding=jnp.array(False)), query.point)
+    )
+    frozen = trees.where(candidate == 0, state.storm.frozen, state.adagrad.frozen)
+    point = trees.where(opens, point, trees.where(ends_round, state.storm.point, frozen))
     point = trees.where(arrives, state.adagrad.point, point)
 
     updates, query = query.ask(point, grads, params)

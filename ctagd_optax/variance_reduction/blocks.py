@@ -63,7 +63,7 @@ def _momentum_step(
 ) -> tuple[Tree, MomentumState]:
     is_finite = norms.all_finite(grads)
     beta = jnp.where(is_finite, jnp.where(state.gradients == state.drops.total, 1, beta), 0)
-    estimate = trees.blend(state.estimate, trees.zero_unless(is_finite, trees.widen(grads)), beta)
+    estimate = trees.blend(state.estimate, rules.usable(grads, is_finite), beta)
     steps = rules.normalized_step(estimate, jnp.where(is_finite, rate, 0))
     drops = state.drops.after(is_finite)
     state = MomentumState(optax.safe_increment(state.gradients), drops, estimate)
@@ -136,7 +136,7 @@ def _storm_step(
     same_sample: ArrayLike,
 ) -> tuple[Tree, StormState]:
     is_finite = norms.all_finite(grads)
-    usable, is_repeat = trees.zero_unless(is_finite, trees.widen(grads)), state.samples.is_repeat
+    usable, is_repeat = rules.usable(grads, is_finite), state.samples.is_repeat
     starts = state.samples.gradients == state.drops.total
     opens = ~starts & ~is_repeat
     closes = is_repeat & state.estimator.can_close(is_finite, same_sample)
@@ -190,7 +190,7 @@ def _adagrad_step(
 ) -> tuple[Tree, AdaGradState]:
     grad_norm = norms.norm(grads)
     scale = state.scale.grow(grad_norm)
-    usable = trees.zero_unless(grad_norm.is_finite, trees.widen(grads))
+    usable = rules.usable(grads, grad_norm.is_finite)
     steps = rules.normalized_step(usable, scale.length(grad_norm, rate), grad_norm)
     drops = state.drops.after(grad_norm.is_finite)
     state = AdaGradState(optax.safe_increment(state.gradients), drops, scale)

@@ -65,7 +65,7 @@ class Validation(NamedTuple):
 
     taken: jax.Array
     finite: jax.Array
-    root_mean_square: jax.Array
+    root_mean_square: jax.Array  # Always 0. It gives the scores their dtype.
 
     @classmethod
     def start(cls, params: Tree) -> "Validation":
@@ -74,13 +74,9 @@ class Validation(NamedTuple):
     def share(self, flag: jax.Array) -> jax.Array:
         return jnp.where(flag, 1 / like(self.finite + 1, self.root_mean_square), 0)
 
-    def after(self, flag: jax.Array, is_finite: jax.Array, size: ArrayLike = 0) -> "Validation":
-        counts = flag & is_finite
-        return Validation(
-            trees.count_if(flag, self.taken),
-            trees.count_if(counts, self.finite),
-            norms.mixed_rms(self.root_mean_square, jnp.where(counts, size, 0), self.share(counts)),
-        )
+    def after(self, flag: ArrayLike, is_finite: jax.Array) -> "Validation":
+        finite = trees.count_if(flag & is_finite, self.finite)
+        return self._replace(taken=trees.count_if(flag, self.taken), finite=finite)
 
     def cleared(self, flag: jax.Array) -> "Validation":
         return trees.where(flag, optax.tree.zeros_like(self), self)
@@ -89,8 +85,3 @@ class Validation(NamedTuple):
         """‖mean‖. A candidate with no finite gradient gets the largest float, and so loses."""
         worst = jnp.finfo(self.root_mean_square.dtype).max
         return jnp.where(self.finite > 0, norms.norm(mean).value, worst)
-
-    def standard_error(self, score: jax.Array) -> jax.Array:
-        size = self.root_mean_square
-        variance = jnp.where(size > score, 1 - (score / size) ** 2, 0)
-        return size * jnp.sqrt(variance / like(jnp.maximum(self.finite - 1, 1), size))

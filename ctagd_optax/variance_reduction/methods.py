@@ -24,14 +24,13 @@ def adaptive_vr(
     step_scale: optax.ScalarOrSchedule = 1.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Mask = None,
+    direction: optax.GradientTransformation | None = None,
     variant: Variant = "practical",
 ) -> optax.GradientTransformationExtraArgs:
     """Tuning-free variance reduction for a known number of gradients (Algorithm 1).
 
-    It takes steps with momentum and with STORM, and chooses among candidates by
-    validating them. The answer's E‖∇f‖ is O(T^(−1/4)) for a smooth loss, O(T^(−1/3)) if the
-    gradients are smooth in mean square and STORM's two share a sample (see `batch_step`), and
-    O(T^(−1/2)) without noise.
+    By default it finds its own rate, takes steps with momentum, changes to STORM if a trial shows
+    that a sample's noise cancels (see `batch_step`), and averages its path.
 
     One update is one gradient, at `params`. Once it is done, `params` is the answer and every
     update is zero; before that, use `eval_params`. It comes last in a chain, but for projections.
@@ -39,13 +38,16 @@ def adaptive_vr(
     Args:
         budget: T, the number of updates, as a Python int of at least 6. A state that is done goes
             on under a larger one.
-        key: An int or a random key, for the reservoirs and `sample_key`.
+        key: An int or a random key, for `sample_key` and the paper's random iterates.
         step_scale: Multiplies every step length; a number, or a schedule over updates.
         weight_decay: Decoupled, and multiplied by the rate that it finds, as in `optax.adamw`.
         mask: The leaves to decay, as in `optax.adamw`.
-        variant: `"paper"` takes steps of fixed lengths, returns a random iterate and has no weight
-            decay. `"practical"` has the same rates, finds the scale of the problem and of each
-            coordinate, and prefers an average of the iterates.
+        direction: Any `scale_by_...` transformation; for a network, try `scale_by_eigentune()`.
+            The default is like Adam's.
+        variant: `"paper"` takes steps of fixed lengths and returns a random iterate, with no
+            `weight_decay` or `direction`. Only it has the guarantee: E‖∇f‖ is O(T^(−1/4)) for a
+            smooth loss, O(T^(−1/3)) if the gradients are smooth in mean square and STORM's two
+            share a sample, and O(T^(−1/2)) without noise.
 
     Returns:
         A transformation whose `update` needs `params`.
@@ -63,11 +65,11 @@ def adaptive_vr(
         https://arxiv.org/abs/2610.13799.
     """
     checks.static_count("budget", budget, minimum=6)
-    _check(key, step_scale, weight_decay, variant)
+    _check(key, step_scale, weight_decay, direction, variant)
     if variant == "practical":
-        return _practical(int(budget), key, step_scale, weight_decay, mask)
+        return _practical(int(budget), key, step_scale, weight_decay, mask, direction)
     start = functools.partial(algorithm_1.Algorithm1State.start, key=key, budget=int(budget))
-    return _method(start, functools.partial(algorithm_1.step, budget=int(budget)), step_scale)
+    return _method(start, lambda *x: algorithm_1.step(*x[:-1], budget=int(budget)), step_scale)
 
 
 def anytime_vr(
@@ -76,6 +78,7 @@ def anytime_vr(
     step_scale: optax.ScalarOrSchedule = 1.0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Mask = None,
+    direction: optax.GradientTransformation | None = None,
     variant: Variant = "practical",
 ) -> optax.GradientTransformationExtraArgs:
     """Tuning-free variance reduction that needs no budget (Algorithm 2).
@@ -104,20 +107,24 @@ def anytime_vr(
         Jiang, Wang and Li, "Adaptive Variance Reduction without Knowing Oracle Smoothness",
         https://arxiv.org/abs/2610.13799.
     """
-    _check(key, step_scale, weight_decay, variant)
+    _check(key, step_scale, weight_decay, direction, variant)
     if variant == "practical":
-        return _practical(None, key, step_scale, weight_decay, mask)
+        return _practical(None, key, step_scale, weight_decay, mask, direction)
     start = functools.partial(algorithm_2.Algorithm2State.start, key=key)
-    return _method(start, algorithm_2.step, step_scale)
+    return _method(start, lambda *x: algorithm_2.step(*x[:-1]), step_scale)
 
 
-def _check(key: Key, step_scale: Any, weight_decay: Any, variant: Variant) -> None:
+def _check(key: Key, step_scale: Any, weight_decay: Any, direction: Any, variant: Variant) -> None:
     check_key(key)
     checks.rate("step_scale", step_scale, _check_step_scale)
     checks.rate("weight_decay", weight_decay)
     checks.option("variant", variant, Variant)
     if variant == "paper":
         checks.number("weight_decay", weight_decay, "0 in the paper's variant", lambda x: x == 0)
+        if direction is not None:
+            raise ValueError(f"`direction` must be None in the paper's variant, got {direction!r}.")
+    elif direction is not None:
+        checks.optimizer("direction", direction, "optax.scale_by_adam()")
 
 
 def _check_step_scale(name: str, value: ArrayLike) -> None:
@@ -126,18 +133,19 @@ def _check_step_scale(name: str, value: ArrayLike) -> None:
 
 
 def _practical(
-    budget: int | None, key: Key, step_scale: Any, weight_decay: Any, mask: Mask
+    budget: int | None, key: Key, step_scale: Any, weight_decay: Any, mask: Mask, direction: Any
 ) -> optax.GradientTransformationExtraArgs:
-    def step(state: Any, grads: Tree, params: Tree, *settings: ArrayLike) -> tuple[Tree, Any]:
+    def step(
+        state: Any, grads: Tree, params: Tree, scale: ArrayLike, same_sample: ArrayLike, extra: Any
+    ) -> tuple[Tree, Any]:
         rate = trees.value_at(weight_decay, state.samples.gradients)
-        decayed = params
-        if mask is not None:
-            flags = jax.tree.broadcast(mask(params) if callable(mask) else mask, params)
-            decayed = jax.tree.map(trees.zero_unless, flags, params)
-        return practical.step(state, grads, params, *settings, rate, decayed, budget)
+        flags = True if mask is None else mask(params) if callable(mask) else mask
+        decays = jax.tree.map(lambda flag: flag * rate, jax.tree.broadcast(flags, params))
+        settings = practical.Settings(scale, same_sample, decays)
+        return practical.step(state, grads, params, settings, budget, direction, extra)
 
-    start = functools.partial(practical.PracticalState.start, key=key, budget=budget)
-    return _method(start, step, step_scale)
+    start = practical.TuningFreeState.start
+    return _method(lambda params: start(params, key, budget, direction), step, step_scale)
 
 
 def _method(
@@ -151,6 +159,6 @@ def _method(
         checks.update_arguments(updates, params, state.buffer)
         same_sample = extra_arguments.flag(state, "same_sample", extra, default=True)
         scale = trees.value_at(step_scale, state.samples.gradients)
-        return step(state, updates, params, scale, same_sample)
+        return step(state, updates, params, scale, same_sample, extra)
 
     return optax.GradientTransformationExtraArgs(init, update)

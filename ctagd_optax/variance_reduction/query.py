@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ctagd_optax.common import norms, rounding, trees
+from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree, like
 
 
@@ -39,6 +40,7 @@ class Query(NamedTuple):
 
     def ask(self, point: Tree, grads: Tree, params: Tree) -> tuple[Tree, "Query"]:
         """The updates that take `params` to `point`."""
+        point = settled(point)
         steps = trees.minus(for_params(point, params), params)
         pairs = zip(jax.tree.leaves(steps), jax.tree.leaves(params), strict=True)
         narrow = [step for step, param in pairs if rounding.is_narrow(param)]

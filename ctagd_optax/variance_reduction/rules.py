@@ -11,6 +11,10 @@ from ctagd_optax.common.norms import Norm
 from ctagd_optax.common.trees import Tree, like
 
 
+def usable(grads: Tree, is_finite: jax.Array) -> Tree:
+    return trees.zero_unless(is_finite, trees.widen(grads))
+
+
 def normalized_step(direction: Tree, length: ArrayLike, norm: Norm | None = None) -> Tree:
     """−η·N(v). It is zero where v is zero."""
     norm = norms.norm(direction) if norm is None else norm

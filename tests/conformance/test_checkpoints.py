@@ -17,7 +17,7 @@ def test_a_run_resumed_in_a_new_process_continues_bit_for_bit(tmp_path):
         # Stop in mid-epoch, or else after one gradient of a validation.
         validated = False
         while t < 18 or not validated:
-            validated = co.diagnostics(run[1]).get("stage", co.Stage.VALIDATE) == co.Stage.VALIDATE
+            validated = "vr-paper" not in name or run[1].stage == co.Stage.VALIDATE
             run, t = loop(step, *run, [t]), t + 1
         checkpoints.save(tmp_path / name, tx, run)
         (tmp_path / name / "t").write_text(str(t))

@@ -234,7 +234,8 @@ def test_the_largest_budget_ends_on_time(variant):
     n, b = 536_540_766, 660_291
     end = 4 * n - 1 + 2 * b if variant == "paper" else INT32_MAX
     state = with_counters(state, end - 3, {"gradients"})
-    state = with_counters(state, end - 6, {"path_end"})._replace(stage=jnp.int32(co.Stage.VALIDATE))
+    if variant == "paper":
+        state = state._replace(stage=jnp.int32(co.Stage.VALIDATE))
     done = run(tx, lambda p, *_: p, params, 5, lambda s, _: co.diagnostics(s)["done"], state).seen
     assert done.tolist() == [False, False, True, True, True]
 

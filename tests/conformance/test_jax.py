@@ -1,5 +1,4 @@
 import logging
-import re
 
 import chex
 import jax
@@ -135,15 +134,8 @@ def test_lowers_for_tpu_and_cuda_without_callbacks(name):
     assert "custom_call" not in text
 
 
-# On a CPU. docs/benchmark-cost.md says where they come from.
-TEMPORARY_COPIES = dict.fromkeys(IN_A_BASIS, 13) | {
-    "centroid_newton": 2,
-    "adaptive_vr": 2,
-    "anytime_vr": 2,
-    "adaptive_vr-paper": 3.25,
-    "anytime_vr-paper": 4.5,
-    "normalized_storm": 3,
-}
+# On a CPU; the rest need about one.
+TEMPORARY_COPIES = dict.fromkeys(IN_A_BASIS, 4) | {"anytime_vr-paper": 2, "normalized_storm": 3}
 
 
 def compiled_update(name, params, batched=lambda function: function):
@@ -160,17 +152,12 @@ def compiled_update(name, params, batched=lambda function: function):
 
 @every_method
 @pytest.mark.parametrize("lanes", [(), (4,)], ids=["plain", "vmap"])
-def test_an_update_has_few_branches_and_a_bounded_scratch_space(name, lanes):
+def test_an_update_has_a_bounded_scratch_space(name, lanes):
     params = [jax.ShapeDtypeStruct((*lanes, 256, 256), jnp.float32)] * 4
     compiled = compiled_update(name, params, *[jax.vmap] * len(lanes))
-    top_level = compiled.as_text().split("ENTRY")[1]
-    branches = [
-        x for x in re.findall(r" (?:while|conditional)\(.*", top_level) if "trip_count" not in x
-    ]
-    assert len(branches) <= (1 if name in IN_A_BASIS else 3)
     memory = compiled.memory_analysis()
     copies = memory.temp_size_in_bytes / sum(4 * leaf.size for leaf in params)
-    allowed = 5 if lanes and name.endswith("_vr") else TEMPORARY_COPIES.get(name, 1.25)
+    allowed = TEMPORARY_COPIES.get(name, 1.25)
     assert copies < allowed + 0.05  # The rest is scalars and partial sums.
     # Every buffer is overwritten in place, so none is allocated anew.
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 4096

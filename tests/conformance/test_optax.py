@@ -124,7 +124,7 @@ def test_multi_steps_as_the_base_keeps_the_gain(wrap, k):
 @every_method
 def test_inject_hyperparams(name):
     method = METHODS[name]
-    static = [key for key in ("budget", "base") if key in method.arguments]
+    static = [key for key in ("budget", "base", "direction") if key in method.arguments]
     wrong = method.arguments | {method.tunable: 0.77}
     tx = trainable(name, optax.inject_hyperparams(method.factory, static_args=static)(**wrong))
     right = jnp.float32(method.arguments[method.tunable])

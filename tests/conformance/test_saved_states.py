@@ -1,6 +1,6 @@
 """States saved by earlier commits. Never write these files again: add a format beside them.
 
-`every_stage.msgpack` holds runs of format 2 that were stopped at each kind of update.
+`every_stage.msgpack` holds runs that were stopped at each kind of update.
 """
 
 import functools
@@ -24,9 +24,13 @@ from tests.driving import assert_close
 
 SAVED = Path(__file__).parent / "saved"
 OLD_FILES = [*sorted(SAVED.glob("format-1/*.msgpack")), SAVED / "format-2/centroid_newton.msgpack"]
-STAGES = flax.serialization.msgpack_restore((SAVED / "format-2/every_stage.msgpack").read_bytes())
+STAGES = {
+    f"{path.parent.name} {case}": data
+    for path in sorted(SAVED.glob("format-*/every_stage.msgpack"))
+    for case, data in flax.serialization.msgpack_restore(path.read_bytes()).items()
+}
 # These take other steps than they did, so their old runs end elsewhere.
-REBUILT = ("ctagd", "curvature_tuned", "centroid_newton", "adaptive_vr", "anytime_vr")
+REBUILT = ("averaged", "ctagd", "curvature_tuned", "centroid_newton", "adaptive_vr", "anytime_vr")
 
 
 def template(name, **more):
@@ -72,28 +76,32 @@ def test_an_old_state_is_upgraded_and_trains_on(path):
 
 @pytest.mark.parametrize("case", STAGES)
 def test_an_old_state_of_any_stage_gives_the_same_answer(case):
-    name, t = case.split()
+    _, name, t = case.split()
     saved = upgraded(STAGES[case], template(name, answer=start()))
     params, state = saved["run"]
     assert_close(co.eval_params(state, params), saved["answer"])
     assert_trains_on(name, saved, int(t))
 
 
-def test_old_pickles_are_upgraded():
-    data = (SAVED / "format-2" / "every_method.pickle").read_bytes()
-    names = {path.stem for path in OLD_FILES}
+@pytest.mark.parametrize("folder", ["format-2", "format-3"])
+def test_old_pickles_are_upgraded(folder):
+    data = (SAVED / folder / "every_method.pickle").read_bytes()
+    names = {path.stem for path in OLD_FILES} if folder == "format-2" else {*REBUILT, "ctagd-paper"}
     saved = co.upgrade_state(lambda _: pickle.loads(data), {name: template(name) for name in names})
     for name in names:
         assert_trains_on(name, saved[name])
 
+
+def test_a_pickle_of_format_1_is_upgraded():
     path, target = SAVED / "format-1" / "centroid_newton.pickle", template("centroid_newton")
     expected = upgraded(path.with_suffix(".msgpack").read_bytes(), target)
     assert_close(co.upgrade_state(lambda _: pickle.loads(path.read_bytes()), target), expected, 0)
 
 
+@pytest.mark.parametrize("folder", ["format-1", "format-3"])
 @pytest.mark.parametrize("name", ["centroid_newton", "anytime_vr"])
-def test_old_orbax_checkpoints_are_upgraded_under_nnx_and_from_shapes(name, tmp_path):
-    data = (SAVED / "format-1" / f"{name}.msgpack").read_bytes()
+def test_old_orbax_checkpoints_are_upgraded_under_nnx_and_from_shapes(name, folder, tmp_path):
+    data = (SAVED / folder / f"{name}.msgpack").read_bytes()
     expected = jax.tree.leaves(upgraded(data, template(name))["run"][1])
     old = flax.serialization.msgpack_restore(data)["run"]["1"]
     old = traverse_util.unflatten_dict(traverse_util.flatten_dict(old))  # NNX omits empty states.

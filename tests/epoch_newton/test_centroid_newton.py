@@ -10,41 +10,47 @@ from tests.reference import centroid_newton as reference
 
 RNG = np.random.default_rng(3)
 HESSIAN, START, NOISE = RNG.uniform(0.05, 4, 9), RNG.normal(size=9), RNG.normal(size=(90, 9))
-COUPLING = np.ones((9, 9)) / 9
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("has_factor", [False, True])
 @pytest.mark.parametrize(
-    ("noise", "coupling", "shares"),
-    [(1.5, 1.0, (1e-3, 0.9)), (0.0, 0.0, (1, 1)), (0.0, 5.0, (0, 0))],
+    ("noise", "coupling", "rate", "shares"),
+    [(1.5, 1.0, 0.05, (1e-3, 0.8)), (0.0, 0.0, 0.005, (1, 1)), (0.0, 5.0, 0.03, (0, 0))],
     ids=["noisy", "exact", "neither"],
 )
-def test_follows_a_least_squares_fit_of_each_epoch(noise, coupling, shares):
+def test_the_whole_path_follows_a_least_squares_fit_of_each_epoch(
+    noise, coupling, rate, shares, has_factor
+):
     def gradient(x, t, _=None):
-        return HESSIAN * x + coupling * COUPLING @ jnp.sin(x) + noise * jnp.asarray(NOISE)[t]
+        wobble = coupling * jnp.sin(9 * jnp.roll(x, 1)) / 5 + noise * jnp.asarray(NOISE)[t]
+        return HESSIAN * x + wobble
 
-    ends = np.array([14, 32] if noise else [9])
-    tx = co.centroid_newton(
-        optax.sgd(0.05, 0.5), 18, newton_rate=0.7, trust_radius=2.5, weight_power=1.5
-    )
-    path, curvatures, lengths = run(
+    ends, base, trace = [14, 47, 80, 89], optax.sgd(rate, 0.5), np.zeros(9)
+    if has_factor:
+        tx = co.curvature_tuned(base, 33, newton_rate=0.7, quantile=0.2, min_curvature=0.25)
+        settings = {"bounds": (0.2, 0.25, 1e3)}
+    else:
+        tx = co.centroid_newton(base, 33, newton_rate=0.7, trust_radius=2.5, weight_power=1.5)
+        settings = {"radius": 2.5, "power": 1.5}
+
+    def sgd(g):
+        trace[:] = 0.5 * trace + g
+        return -rate * trace
+
+    *found, multipliers = run(
         tx,
         gradient,
         jnp.asarray(START),
-        ends[-1] + 1,
-        lambda s, p: (p, co.curvature(s, p), co.diagnostics(s)["newton_norm"]),
-        extra=lambda t: {"end_of_epoch": jnp.isin(t, ends)},
+        90,
+        lambda s, p: (p, co.eval_params(s, p), co.diagnostics(s)["rate_multiplier"]),
+        extra=lambda t: {"end_of_epoch": jnp.isin(t, jnp.array(ends))},
     ).seen
-    thetas = np.vstack([START, path])
-    grads = np.array([gradient(theta, t) for t, theta in enumerate(thetas)])
-    for first, last in zip([0, *(ends + 1)], ends, strict=False):
-        weights = np.arange(1.0, last - first + 1) ** 1.5
-        share, move, curvature = reference.fit(
-            thetas[first:last], grads[first:last], weights, thetas[last], 0.7, 2.5
-        )
-        assert_close(curvatures[last - 1], curvature, 1e-9)
-        assert_close(lengths[last], np.linalg.norm(move), 1e-9)
-        assert last != ends[-1] or shares[0] <= share <= shares[1]
+    path = reference.path(gradient, START, sgd, 33, ends, 0.7, **settings)
+    *expected, taken = map(np.array, zip(*path, strict=True))
+    assert_close(found, expected, 1e-8)
+    assert shares[0] <= taken.max() <= shares[1]
+    assert noise or (multipliers.max() > 1.1) == has_factor
 
 
 def test_with_no_newton_rate_it_is_averaged():
@@ -83,4 +89,5 @@ def test_measures_curvature_where_the_secants_measure_noise():
         return np.mean(abs(np.log2(co.curvature(state, params) / hessian)) < 1)
 
     assert share_within_a_factor_of_2(co.centroid_newton(optax.sgd(0.05), 400)) > 0.95
+    assert share_within_a_factor_of_2(co.ctagd(0.05, 400)) > 0.95
     assert share_within_a_factor_of_2(co.ctagd(0.05, 400, variant="paper")) < 0.2

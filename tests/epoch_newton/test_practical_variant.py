@@ -32,9 +32,13 @@ def test_only_weights_that_moved_vote_and_gamma_is_at_most_one():
     assert gamma([5, 5, 5, 5]) == 1
 
 
-def test_the_newton_step_follows_the_base_rate():
+def test_the_newton_step_stays_near_the_epochs_path():
+    """On a straight line, it ends 3 standard deviations from the mean."""
     state = run(co.ctagd(1e-3, 16), lambda x, *_: jnp.ones(1), jnp.zeros(1), 16).state
-    assert co.diagnostics(state)["newton_norm"] == pytest.approx(0.25 * 4 * 1e-3, rel=1e-3)
+    t = np.arange(1, 16)
+    mean = np.average(t, weights=(t + 1) ** 2)
+    beyond = mean + 3 * np.average((t - mean) ** 2, weights=(t + 1) ** 2) ** 0.5 - t[-1]
+    assert co.diagnostics(state)["newton_norm"] == pytest.approx(1e-3 * beyond, rel=1e-2)
 
 
 def test_recovers_a_diagonal_hessian():

@@ -12,7 +12,7 @@ from ctagd_optax.epoch_newton.quantile import Count, _position, clipped_quantile
 LOWER, UPPER = 0.25, 64.0
 # A few layouts only, since each compiles once.
 LAYOUTS = [[()], [(0,), (2,)], [(3, 4), (), (0, 5), (9,)], [(40,), (2, 3, 5)]]
-compiled = jax.jit(clipped_quantile)
+compiled = jax.jit(clipped_quantile, static_argnames="skips_zeros")
 
 
 @pytest.mark.parametrize("width", [32, 64])
@@ -26,17 +26,17 @@ compiled = jax.jit(clipped_quantile)
 @given(data=st.data())
 def test_equals_numpy(width, float64, data):
     dtype = np.dtype(f"float{width}")
-    entries = st.sampled_from([LOWER, UPPER, 1.0]) | st.floats(-1, 100, width=width)
+    entries = st.sampled_from([LOWER, UPPER, 1.0, 0.0]) | st.floats(
+        -1, 100, width=width, allow_subnormal=False
+    )
     shapes = data.draw(st.sampled_from(LAYOUTS))
     leaves = [data.draw(arrays(dtype, shape, elements=entries)) for shape in shapes]
     q = data.draw(st.sampled_from([0.0, 0.5, 1.0]) | st.floats(0, 1, width=width))
     values = np.concatenate([leaf.ravel() for leaf in leaves]).astype(np.float64)
-    weights = None
-    if data.draw(st.booleans()):
-        weights = [data.draw(arrays(bool, shape)).astype(dtype) for shape in shapes]
-        values = values[np.concatenate([leaf.ravel() for leaf in weights]) > 0]
+    if skips_zeros := data.draw(st.booleans()):
+        values = values[values > 0]
 
-    found = compiled(leaves, q, LOWER, UPPER, weights=weights, default=-1.0)
+    found = compiled(leaves, q, LOWER, UPPER, skips_zeros=skips_zeros, default=-1.0)
     assert found.value.dtype == dtype
     if not values.size:
         assert found.value == -1

@@ -12,12 +12,13 @@ WRAPPERS = [co.curvature_tuned, co.centroid_newton]
 @pytest.mark.parametrize("name", USES)
 def test_defaults_never_ruin_the_base(name):
     use = USES[name]()
-    alone = losses(use, use.base)
+    alone, _ = losses(use, use.base)
     epoch_ends = slice(use.steps_per_epoch - 1, None, use.steps_per_epoch)
     for wrap in WRAPPERS:
-        wrapped = losses(use, wrap(use.base, use.steps_per_epoch))
-        assert wrapped.mean() <= 1.5 * alone.mean(), wrap.__name__
-        assert wrapped[epoch_ends].mean() <= 1.5 * alone[epoch_ends].mean(), wrap.__name__
+        wrapped, params = losses(use, wrap(use.base, use.steps_per_epoch))
+        assert wrapped.mean() <= 1.25 * alone.mean(), wrap.__name__
+        assert wrapped[epoch_ends].mean() <= 1.25 * alone[epoch_ends].mean(), wrap.__name__
+        assert params[epoch_ends].mean() <= 1.25 * alone[epoch_ends].mean(), wrap.__name__
 
 
 def test_those_uses_do_ruin_the_published_formula():

@@ -1,28 +1,55 @@
-"""Schedule-free averaging in its own variables, in NumPy, while its window only grows."""
+"""Averaging with an outer momentum, in NumPy, with x and y kept as they are written."""
 
 import numpy as np
 
 
-def averaged(gradient_at, z, base, steps, pull, power):
-    """Yields y and x after each update. `base(g, z)` is the step from z."""
-    x = y = z
-    work = swing = held = 0
-    for t in range(steps):
-        share = (power + 1) / (t + 1 + power)
-        lead = pull / (1 - pull) * min(t / 500, 1) ** 2  # z is this many times y − x beyond y.
-        lead *= np.exp(-held)
-        z = y + lead * (y - x)
-        g = np.asarray(gradient_at(y, t))
-        step = base(g, z)
+class Average:
+    def __init__(self, start, momentum=0.85, power=1.0, speed_up=2.4):
+        self.speed_up = speed_up
+        self.x = self.y = np.asarray(start, float)
+        self.momentum, self.span = momentum, (power + 1) / (1 - momentum)
+        self.age = self.far = self.trend = self.recent = self.usual = self.work = self.swing = (
+            self.held
+        ) = 0.0
 
-        move, slope = (1 + lead * share) / (1 + lead) * step, g @ (y - x)
-        curvature = slope / np.sum((y - x) ** 2) if slope else 0
-        work += share * (-g @ move - 2 * curvature * move @ move - work)
-        swing += share * (slope - swing)
-        is_over = swing > 0 and lead * share * swing > 0.3 * work
-        held = np.clip(held + share * (8 if is_over else -1), 0, 10)
+    @property
+    def beta(self):
+        return self.momentum * min(self.age / 300, 1) ** 2 * np.exp(-self.held)
 
-        z = z + step
-        x = x + share * (z - x)
-        y = z + lead / (1 + lead) * (x - z)
-        yield y, x
+    @property
+    def reach(self):
+        return min(self.speed_up * (1 - self.beta), 1)
+
+    def forget(self, kept):
+        self.age *= kept
+        self.x = self.y + kept * (self.x - self.y)
+
+    def step(self, g, base, factor=1.0, jump=0.0, counts_drift=False):
+        """`base(point)` is the base's step from a point. Returns the slope."""
+        share, lead = self.span / (self.age + self.span), self.y - self.x
+        drift, reach = self.beta * share, factor * self.reach
+        move = jump + reach * base(self.y + (jump + drift * lead) / reach)
+        move, rest = (move + drift * lead, 0) if counts_drift else (move, drift * lead)
+        slope, memory = g @ lead, 3 / (self.age + 3)
+        if not move.any():
+            return slope
+
+        curvature = slope / (lead @ lead) if lead.any() else 0
+        self.work += memory * (-g @ move - 2 * curvature * move @ move - self.work)
+        self.swing += memory * (slope - self.swing)
+        is_over = self.swing > 0 and drift * self.swing > 0.3 * self.work
+        self.held = np.clip(self.held + memory * (8 if is_over else -1), 0, 10)
+
+        length = np.linalg.norm(move) / reach
+        is_left_behind = slope < 0 and lead @ lead > 25 * self.far
+        self.far += memory * (lead @ lead - self.far)
+        self.age += 1
+        self.trend += 0.05 * (np.sign(slope) - self.trend)
+        self.recent = max(length, 0.9 * self.recent)
+        self.usual += min(memory, 0.02) * (length - self.usual)
+
+        self.y = self.y + move + rest
+        self.x = self.x + share * (self.y - self.x)
+        self.forget(min((1 + self.trend) / 0.3, 1) / (2 if self.recent < 0.4 * self.usual else 1))
+        self.forget(not is_left_behind)
+        return slope

@@ -12,15 +12,14 @@ START = jnp.array([3.0, -2.0])
 variants = pytest.mark.parametrize("variant", ["paper", "practical"])
 
 
-@variants
 @pytest.mark.parametrize("bad", [jnp.nan, 1e6])
-def test_a_candidate_with_a_large_gradient_or_no_finite_one_loses(variant, bad):
+def test_a_candidate_with_a_large_gradient_or_no_finite_one_loses(bad):
     def gradient(x, _, state):
         seen = co.diagnostics(state)
         is_first_candidate = (seen["stage"] == co.Stage.VALIDATE) & (seen["validation_norm_0"] == 0)
         return jnp.where(is_first_candidate, bad, x + 1000)
 
-    state = run(co.adaptive_vr(36, 0, variant=variant), gradient, START, 36).state
+    state = run(co.adaptive_vr(36, 0, variant="paper"), gradient, START, 36).state
     assert co.diagnostics(state)["winner"] == 1
 
 
@@ -39,7 +38,9 @@ def test_a_path_that_blows_up_does_not_harm_the_other(variant):
     assert optax.tree.norm(co.eval_params(state, params)) < 1e-2
 
 
-@pytest.mark.parametrize("tx", [co.adaptive_vr(50, 0), co.anytime_vr(0)])
+@pytest.mark.parametrize(
+    "tx", [co.adaptive_vr(50, 0, variant="paper"), co.anytime_vr(0, variant="paper")]
+)
 def test_an_edit_is_reported(tx):
     params, state, _ = run(tx, lambda x, *_: x, START, 10)
     assert co.diagnostics(state)["query_drift"] < 1e-5

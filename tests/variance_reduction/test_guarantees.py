@@ -5,14 +5,13 @@ from benchmarks.oracles import KINDS, Oracle
 from benchmarks.tables import rates
 
 
-@pytest.mark.parametrize("variant", ["paper", "practical"])
 @pytest.mark.parametrize("method", ["adaptive_vr", "anytime_vr"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_meets_the_bound_and_the_rate(kind, method, variant):
+def test_meets_the_bound_and_the_rate(kind, method):
     curve = rates.curve(
         Oracle(kind, size=8, offset=rates.OFFSETS["near"]),
         method,
-        variant,
+        "paper",
         rates.BUDGETS[:3],
         keys=64,
     )

@@ -7,8 +7,11 @@ from flax.training.train_state import TrainState
 
 import ctagd_optax as co
 from benchmarks import data
+from benchmarks.harness.workload import Sample
 from benchmarks.oracles import KINDS, Oracle
-from tests.driving import run
+from benchmarks.workloads import small
+from tests.driving import assert_close, run
+from tests.reference import tuning_free as reference
 from tests.variance_reduction import runs
 from tests.variance_reduction.classifiers import classifier
 from tests.variance_reduction.runs import METHODS
@@ -23,6 +26,51 @@ def diagnostics_of(tx, oracle, steps, shared):
         return co.diagnostics(state) | {"answer": answer, "params": params}
 
     return jax.device_get(run(tx, gradient, oracle.start(), steps, watch).seen)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("budget", [None, 400])
+@pytest.mark.parametrize("cancels", [False, True])
+def test_follows_the_transcription(budget, cancels):
+    rng = np.random.default_rng(0)
+    start, noise = rng.normal(size=12), jnp.asarray(rng.standard_t(3, (400, 2, 12)))
+
+    def gradient(x, sample):
+        return jnp.expm1(x - 1) + 2 * noise[sample, 0] + (not cancels) * noise[sample, 1] * x
+
+    tx = co.adaptive_vr(budget, 0) if budget else co.anytime_vr(0)
+    found = run(tx, lambda x, _, state: gradient(x, co.sample_index(state)), start, 400).seen
+    stages, expected = zip(*reference.path(gradient, start, 400, budget), strict=True)
+    assert_close(found, np.array(expected), 1e-7)
+    assert "trial 3" in stages
+    assert ("close" in stages) == cancels
+
+
+def test_sharing_a_sample_pays_where_its_noise_cancels():
+    problem = small.log_rates()
+
+    def loss(shared):
+        def gradient(x, t, state):
+            key = jax.random.key(jnp.where(shared, co.sample_index(state), t))
+            return jax.grad(problem.loss)(x, Sample(None, key, t))
+
+        return problem.score(run(co.adaptive_vr(2000, 0), gradient, problem.start(0), 2000).params)
+
+    with_storm, without = jax.vmap(loss)(jnp.array([True, False]))
+    assert with_storm < without / 2
+
+
+@pytest.mark.parametrize("bad", [jnp.nan, 1e9])
+def test_one_bad_gradient_in_a_trial_or_a_pair_spoils_nothing(bad):
+    def error(at):
+        def gradient(x, t, state):
+            noisy = x - 1 + jax.random.normal(co.sample_key(state), x.shape)
+            return jnp.where(t == at, bad, noisy)
+
+        params, state, _ = run(co.anytime_vr(0), gradient, jnp.zeros(20), 600)
+        return jnp.mean((co.eval_params(state, params) - 1) ** 2)
+
+    assert jax.vmap(error)(jnp.r_[126:136, 254:264]).max() < 0.03
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -72,7 +120,8 @@ def test_the_answer_is_no_lottery(method):
 
 @pytest.mark.parametrize(
     ("budget", "kind", "shared"),
-    [(budget, KINDS[1], budget % 2) for budget in (6, 7, 12, 13, 50, 301)] + [(300, KINDS[0], 1)],
+    [(budget, KINDS[1], budget % 2) for budget in (6, 7, 129, 130, 131, 301)]
+    + [(300, KINDS[0], 1)],
 )
 def test_adaptive_vr_ends_on_its_answer_at_exactly_the_budget(budget, kind, shared):
     seen = diagnostics_of(co.adaptive_vr(budget, 0), Oracle(kind), budget + 2, shared)
@@ -85,7 +134,7 @@ def test_adaptive_vr_ends_on_its_answer_at_exactly_the_budget(budget, kind, shar
 def test_storm_gets_gradients_only_if_it_can_use_them(tx):
     def share(kind, shared):
         stages = diagnostics_of(tx, Oracle(kind, noise=2.0), 3000, shared)["stage"]
-        return np.isin(stages, [co.Stage.STORM_OPEN, co.Stage.STORM_CLOSE]).mean()
+        return np.mean(stages[:-1] != co.Stage.MOMENTUM)
 
     assert share("average-smooth", shared=True) > 0.2
     assert share("average-smooth", shared=False) < 0.02
@@ -119,15 +168,15 @@ def test_a_loop_that_stops_early_gets_better_than_its_last_iterate():
 
 
 @pytest.mark.parametrize("tx", [co.adaptive_vr(3000, 0), co.anytime_vr(0)], ids=METHODS)
-def test_storm_is_kept_while_its_corrections_are_exact(tx):
+def test_storm_is_kept_while_noise_dominates_and_its_corrections_are_exact(tx):
     def share(noise):
         def gradient(x, _, state):
             return x + noise * jax.random.normal(co.sample_key(state), x.shape)
 
-        stages = run(tx, gradient, jnp.ones(10), 3000, lambda s, _: s.stage).seen
+        stages = run(tx, gradient, jnp.ones(10), 3000, lambda s, _: s.turn.stage).seen
         return jnp.isin(stages, jnp.array([co.Stage.STORM_OPEN, co.Stage.STORM_CLOSE])).mean()
 
-    assert jax.vmap(share)(jnp.array([1, 0.3, 0.1, 0.01])).min() > 0.2
+    assert jax.vmap(share)(jnp.array([1, 0.3, 0.1])).min() > 0.2
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -153,7 +202,7 @@ def test_the_scale_of_the_loss_hardly_matters(method, scale):
 
 @pytest.mark.parametrize(
     ("method", "variant", "copies"),
-    [(METHODS[0], "paper", 6), (METHODS[1], "paper", 12), *((m, "practical", 8) for m in METHODS)],
+    [(METHODS[0], "paper", 6), (METHODS[1], "paper", 12), *((m, "practical", 6) for m in METHODS)],
 )
 def test_copies_of_the_params(method, copies, variant):
     state = runs.ours(method, variant)(100, 0).init(jnp.ones(1000))

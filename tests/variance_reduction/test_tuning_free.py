@@ -140,3 +140,37 @@ def test_an_active_constraint_does_not_blow_the_steps_up(make):
     assert_close(
         answer(optax.chain(make(0), box), gradient, jnp.zeros(4)), target.clip(-1, 1), 0.05
     )
+
+
+DIRECTIONS = {
+    "adam": optax.scale_by_adam(),
+    "momentum, times 1000": optax.chain(optax.trace(0.9), optax.scale(1e3)),
+    "muon": optax.contrib.scale_by_muon(),
+    "a whole optimizer": optax.adam(1e-3),
+    "eigentune": co.scale_by_eigentune(),
+}
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS.values(), ids=DIRECTIONS)
+def test_any_direction_needs_no_tuning(direction):
+    def relative_error(scale):
+        def gradient(x, t, _):
+            return jnp.where(t == 50, jnp.nan, x / scale - jnp.eye(4) + 0.1 * noise(t, x.shape))
+
+        found = answer(co.adaptive_vr(1000, 0, direction=direction), gradient, jnp.zeros((4, 4)))
+        return abs(found / scale - jnp.eye(4)).max()
+
+    assert jax.lax.map(relative_error, jnp.logspace(-3, 3, 3)).max() < 0.05
+
+
+def test_the_direction_is_the_users():
+    rows = optax.stateless(lambda grads, _: grads * jnp.array([1, 0]))
+    found = answer(co.anytime_vr(0, direction=rows), lambda x, *_: x - 1, jnp.zeros(2), 300)
+    assert_close(found, np.array([1, 0]), 1e-2)
+
+
+def test_a_bad_direction_is_refused():
+    with pytest.raises(ValueError, match=r"`direction` must be.*scale_by_adam\(\)"):
+        co.anytime_vr(0, direction=optax.scale_by_adam)
+    with pytest.raises(ValueError, match="None in the paper's variant"):
+        co.adaptive_vr(9, 0, direction=optax.scale_by_adam(), variant="paper")

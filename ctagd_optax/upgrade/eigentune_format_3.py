@@ -1,4 +1,4 @@
-"""Eigentune's state in format 3, and what it becomes. The other methods' are as they were."""
+"""Eigentune's state in format 3, and what it becomes."""
 
 import collections
 import contextlib
@@ -38,24 +38,19 @@ PICKLED = {
 
 def templates(target: Tree) -> Iterator[Tree]:
     """The old layout depends on how many axes were stacked, which `target` does not always tell."""
-    if any(map(_is_eigentune, jax.tree.leaves(target, _is_eigentune))):
-        for stacked in (_guessed, _as_named, *(lambda *_, n=n: n for n in range(3)), None):
-            yield _each(lambda fresh, stacked=stacked: _template(fresh, stacked), target)
+    if not any(map(is_eigentune, jax.tree.leaves(target, is_eigentune))):
+        yield target
+        return
+    for stacked in (_guessed, _as_named, *(lambda *_, n=n: n for n in range(3)), None):
+
+        def convert(node: Any, stacked: Any = stacked) -> Any:
+            return _template(node, stacked) if is_eigentune(node) else node
+
+        yield jax.tree.map(convert, target, is_leaf=is_eigentune)
 
 
-def upgraded(target: Tree, restored: Tree) -> Tree:
-    return _each(_upgraded, target, restored)
-
-
-def _is_eigentune(node: Any) -> bool:
+def is_eigentune(node: Any) -> bool:
     return isinstance(node, EigentuneState)
-
-
-def _each(change: Callable[..., Any], target: Tree, *others: Tree) -> Tree:
-    def node(*nodes: Any) -> Any:
-        return change(*nodes) if _is_eigentune(nodes[0]) else nodes[-1]
-
-    return jax.tree.map(node, target, *others, is_leaf=_is_eigentune)
 
 
 def _filled(layout: Layout) -> list[Leaf]:
@@ -128,7 +123,7 @@ def _template(fresh: EigentuneState, stacked: Callable[[Leaf, Layout], int] | No
     return OldState(updates, drops, buffer(), buffer(), buffer(), stacks, members)
 
 
-def _upgraded(fresh: EigentuneState, old: Any) -> EigentuneState:
+def upgraded(fresh: EigentuneState, old: Any) -> EigentuneState:
     old, layout = placement.unboxed(old), Layout.of(fresh.forms)
     homes: dict[int, Any] = {}  # Per place, its old group and its position there.
     for name, members in old.members.items() if layout.groups else ():

@@ -1,0 +1,68 @@
+"""Gradients and directions in units of their own, so that no problem's scale matters."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ctagd_optax.common import norms, trees
+from ctagd_optax.common.trees import Tree, like
+
+SMALLEST = 1e-30  # A gradient with no larger entry counts as zero.
+MEMORY = 5.0  # Gradient t has a weight of about t**(MEMORY − 1) in a mean square,
+FASTEST = 0.03  # which must outlast the momentum, or an entry whose gradient stops would blow up.
+EPS = 1e-12
+
+
+def newest_share(count: jax.Array) -> jax.Array:
+    """Of gradient `count`, from 1, in a mean square."""
+    return jnp.minimum(MEMORY / count, jnp.maximum(1 / count, FASTEST))
+
+
+class GradientScale(NamedTuple):
+    """A gradient's size is its largest entry."""
+
+    seen: jax.Array  # The gradients that were finite and not zero.
+    unit: jax.Array  # The smaller of the first two sizes, in case one was an outlier.
+    usual: jax.Array  # The RMS of the sizes, in that unit.
+
+    @classmethod
+    def start(cls, params: Tree) -> "GradientScale":
+        return cls(*(jnp.array(x, trees.wide_dtype(params)) for x in (0, 1, 1)))
+
+    def after(self, size: jax.Array) -> tuple["GradientScale", jax.Array]:
+        """Also returns the factor that clips the gradient. It is 0 for the very first.
+
+        The limit grows with the run, so that clipping's bias fades.
+        """
+        counts, seen = jnp.isfinite(size) & (size > SMALLEST), self.seen + 1
+        unit = jnp.select([seen == 1, seen == 2], [size, jnp.minimum(size, self.unit)], self.unit)
+        relative = _in_units(size, unit)
+        clipped = jnp.minimum(relative, self.usual * jnp.sqrt(seen + 100))
+        new = GradientScale(seen, unit, norms.mixed_rms(self.usual, clipped, newest_share(seen)))
+        factor = jnp.where(counts & (seen > 1), clipped / relative, 0)
+        return trees.where(counts, new, self), factor
+
+    def applied(self, grads: Tree, factor: jax.Array) -> Tree:
+        return trees.each(_scaled, trees.widen(grads), given=(self.unit, factor))
+
+
+def _scaled(grad: jax.Array, given: Any) -> jax.Array:
+    unit, factor = given
+    return jnp.where(factor > 0, _in_units(grad * factor, unit), 0)
+
+
+def _in_units(value: jax.Array, unit: jax.Array) -> jax.Array:
+    """In two halves, since XLA would multiply by 1/unit, which can underflow."""
+    half = like(jax.lax.rsqrt(unit), value)
+    return value * half * half
+
+
+def mean_squares(old: Tree, grads: Tree, share: jax.Array) -> Tree:
+    return trees.blend(old, jax.tree.map(jnp.square, grads), share)
+
+
+@jax.jit
+def over_rms(estimate: jax.Array, mean_square: jax.Array) -> jax.Array:
+    """The default direction: Adam's, held to 1 in case gradients have just grown."""
+    return jnp.clip(estimate * jax.lax.rsqrt(mean_square + EPS**2), -1, 1)
