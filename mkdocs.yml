@@ -9,7 +9,6 @@ nav:
   - Eigentune and averaging: eigentune.md
   - The epoch methods: epoch-methods.md
   - Variance reduction: variance-reduction.md
-  - Guarantees: guarantees.md
   - Recipes: recipes.md
   - Benchmarks:
       - Eigentune: benchmark-eigentune.md

@@ -26,8 +26,8 @@ class Sample(NamedTuple):
 class Workload(NamedTuple):
     """`collect(params, world, sample)` is for on-policy data, and is None at first.
 
-    The world that it returns then stands in for the batch and for the held-out split. A classifier's
-    `score` is a pair: the loss, and the error rate.
+    The world that it returns then stands in for the batch and for the held-out split. A
+    classifier's `score` is a pair: the loss, and the error rate.
     """
 
     start: Callable[[jax.Array], Tree]  # From a key to params.

@@ -19,9 +19,8 @@ OTHERS = ["AdamW, averaged", "AdamW, schedule-free"]
 CELLS = [
     *product(["least squares", "logistic", "MLP", "autoencoder"], METHODS + OTHERS),
     *product(["logistic", "MLP"], ["SGD, paper CT-AGD"]),
-    *product([TOO_LOW], METHODS),
-    *product(["CNN"], METHODS[3:6]),
-    *product(["transformer"], METHODS[:6]),
+    *product([TOO_LOW], [x for x in METHODS if "cosine" not in x]),
+    *product(["CNN", "transformer"], METHODS[3:6]),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Fine-tuning a pretrained text encoder for 120 noisy steps, with no tuning and with tuned AdamW."""
+"""Fine-tuning a pretrained text encoder for 120 noisy steps, untuned and with tuned AdamW."""
 
 from itertools import product
 from typing import Any

@@ -116,7 +116,7 @@ def pinn() -> Workload:
 
 
 def with_added_noise(loss: Callable[[Any], Any], start: Any, noise: float) -> Workload:
-    """A sample adds the same noise to the gradient at every point, so it cancels in a difference."""
+    """A sample adds the same noise to the gradient everywhere, so it cancels in a difference."""
 
     def sampled(x: jax.Array, sample: Sample) -> jax.Array:
         return loss(x) + noise * jax.random.normal(sample.key, x.shape) @ x

@@ -44,11 +44,16 @@ def differentiable[Value](
     return function(flag, value, operands)
 
 
+def in_any_lane(flag: ArrayLike) -> jax.Array:
+    """For work that leaves the other lanes as they are, and so needs no copies to choose from."""
+    return _lanes(jnp.asarray(flag))[0]
+
+
 def _per_lane[Value](
     flag: ArrayLike, change: Callable[[Value], Value]
 ) -> tuple[jax.Array, Callable[[Value], Value]]:
-    in_any_lane, in_this_lane = _lanes(jnp.asarray(flag))
-    return in_any_lane, lambda value: trees.where(in_this_lane, change(value), value)
+    is_due, in_this_lane = _lanes(jnp.asarray(flag))
+    return is_due, lambda value: trees.where(in_this_lane, change(value), value)
 
 
 @jax.custom_batching.custom_vmap

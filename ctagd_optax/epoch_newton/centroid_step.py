@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from ctagd_optax.averaging.average import MOMENTUM, Average, Points, Rates
 from ctagd_optax.averaging.window import ANNEALED
 from ctagd_optax.common import norms, trees
-from ctagd_optax.common.branching import in_place
+from ctagd_optax.common.branching import in_any_lane, in_place
 from ctagd_optax.common.drops import Drops
 from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree, like
@@ -119,11 +119,12 @@ def _before_base(
     settings: Settings,
 ) -> tuple[RegressionState, _Plan, tuple[Tree, Tree]]:
     state = state._replace(trust_radius=like(settings.trust_radius, state.trust_radius))
-    average = state.average
+    average, is_sampled = state.average, _is_sampled(state.clock, moment)
 
     def sample(old: tuple[RegressionState, jax.Array, jax.Array]) -> Any:
         query = average.query(params)
-        sampled = _observe(old[0]._replace(average=average), grads, query, settings.weight_power)
+        whole = old[0]._replace(average=average)
+        sampled = _observe(whole, grads, query, settings.weight_power, is_sampled)
         new = in_place(
             moment.is_last,
             lambda now: _end_epoch(now[0], query, moment.newton_rate, settings.bounds),
@@ -132,7 +133,7 @@ def _before_base(
         return new[0]._replace(average=None), *new[1:]
 
     start = state._replace(average=None), jnp.zeros_like(average.lag), jnp.array(False)
-    state, share, restarts = in_place(_is_sampled(state.clock, moment), sample, start)
+    state, share, restarts = in_place(in_any_lane(is_sampled), sample, start)
     # After an exact Newton step, the past describes a place that the weights have left.
     average = average.shortened(jnp.where(restarts, 0, 1))
     rates, points = average.rates(settings.momentum), average.locate(params)
@@ -155,7 +156,9 @@ def _is_sampled(clock: Clock, moment: Moment) -> jax.Array:
     return moment.is_last | ((length - 1 - clock.step_in_epoch) % stride == 0)
 
 
-def _observe(state: RegressionState, grads: Tree, query: Tree, power: ArrayLike) -> RegressionState:
+def _observe(
+    state: RegressionState, grads: Tree, query: Tree, power: ArrayLike, is_sampled: jax.Array
+) -> RegressionState:
     """The gradient of a weight that stands still has no say, since the base may have frozen it."""
     operands = query, state.average.previous, grads
 
@@ -163,7 +166,9 @@ def _observe(state: RegressionState, grads: Tree, query: Tree, power: ArrayLike)
         return norms.Squares.of(_if_moving(*entries, True))
 
     size = norms.sum_of(squares, *operands).norm
-    counts = size.is_finite & (size.scaled > 0) & (state.average.window.recent_step > 0)
+    counts = (
+        is_sampled & size.is_finite & (size.scaled > 0) & (state.average.window.recent_step > 0)
+    )
     t = like(state.clock.step_in_epoch + 1, size.scaled)
     weight = jnp.where(counts, t ** like(power, t), 0)
     share, usable = state.regression.share(weight), trees.each(_if_moving, *operands, given=counts)

@@ -43,8 +43,8 @@ def scalars(gamma: Quantile, multiplier: jax.Array) -> dict[str, jax.Array]:
 class Factor(NamedTuple):
     """The default variant's, which lengthens steps as far as the slope ⟨g, y − x⟩ supports.
 
-    While the slope is mostly negative, it may undo the shortening that comes with averaging. It goes
-    past the base's own length only during an unbroken run of negative slopes.
+    While the slope is mostly negative, it may undo the shortening that comes with averaging. It
+    goes past the base's own length only during an unbroken run of negative slopes.
     """
 
     gamma: Quantile

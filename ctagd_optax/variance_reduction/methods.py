@@ -89,8 +89,8 @@ def anytime_vr(
 
     Args:
         variant: `"paper"` runs STORM and AdaGrad-Norm side by side, and reports a random iterate
-            from the first half of the run. `"practical"` is `adaptive_vr` with no end, and so
-            with no final decay.
+            from the first half of the run. Only it has a guarantee. `"practical"` is
+            `adaptive_vr` with no end, and so with no final decay.
 
     Returns:
         A transformation whose `update` needs `params`.

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from ctagd_optax.averaging.average import Average
 from ctagd_optax.averaging.damping import Reading
 from ctagd_optax.common import extra_arguments, norms, trees
-from ctagd_optax.common.branching import in_place
+from ctagd_optax.common.branching import in_any_lane, in_place
 from ctagd_optax.common.drops import Drops
 from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree, like
@@ -184,14 +184,14 @@ def _descend(
     is_feasible, rate, lag = in_place(state.turn.place == 1, arrive_at_the_average, elsewhere)
     size = jnp.where(state.direction_size != 0, state.direction_size, 1)
     operands = trees.widen(params), directions, settings.weight_decay
-    steps, average = (
-        trees.each(_step, *operands, given=(rate, size)),
-        state.average._replace(lag=lag),
-    )
+    steps = trees.each(_step, *operands, given=(rate, size))
+
+    average = state.average._replace(lag=lag)
     rates = average.rates(*(PLAIN_AVERAGING if state.mean_squares is None else AVERAGING))
     points = average.locate(params)
     # It is known whether this update moves, so the drift needs no pass of its own.
-    steps = points.drifted(steps, jnp.where(rate > 0, rates.drift / rates.step, 0))
+    drifts = (rate > 0) & (state.scale.seen > EARLY)
+    steps = points.drifted(steps, jnp.where(drifts, rates.drift / rates.step, 0))
     average, reading = average.advance(
         points, rates, state.scale.applied(grads, gradient.factor), steps
     )
@@ -247,7 +247,9 @@ def _look_back(
     def measured(old: Distance) -> Distance:
         old = old._replace(origin=settled(trees.where(scale.seen <= 1, point, old.origin)))
         scaled = scale.applied(grads, gradient.factor)
-        return old.after(scaled, point, like(stride, rate) * rate, scale.seen <= EARLY)
+        weight = jnp.where(measures, like(stride, rate) * rate, 0)
+        new = old.after(scaled, point, weight, scale.seen <= EARLY)
+        return new._replace(value=jnp.where(measures, new.value, old.value))
 
     def turned(old: tuple[Turn, Tree, Average]) -> tuple[Turn, Tree, Average]:
         _, estimate, average = old
@@ -270,8 +272,9 @@ def _look_back(
         return new, trees.zero_unless(~(starts | gives_up), estimate), average
 
     def rare(old: tuple[Distance, Any]) -> tuple[Distance, Any]:
-        return in_place(measures, measured, old[0]), in_place(may_turn, turned, old[1])
+        distance = in_place(in_any_lane(measures), measured, old[0])
+        return distance, in_place(in_any_lane(may_turn), turned, old[1])
 
     start = state.distance, (turn, state.estimate, state.average)
-    distance, (turn, estimate, average) = in_place(measures | may_turn, rare, start)
+    distance, (turn, estimate, average) = in_place(in_any_lane(measures | may_turn), rare, start)
     return state._replace(distance=distance, turn=turn, estimate=estimate, average=average)

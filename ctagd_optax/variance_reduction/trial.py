@@ -1,8 +1,8 @@
 """Which estimator the next gradient serves: momentum, STORM, or a trial of STORM.
 
 STORM halves the samples per gradient, so it pays only if a sample's noise cancels over all of the
-distance that averaging covers, from the average x to the path's point y. A trial measures that, from
-two samples' gradients at both: g(y; 1), g(x; 1), g(x; 2), g(y; 2).
+distance that averaging covers, from the average x to the path's point y. A trial measures that,
+from two samples' gradients at both: g(y; 1), g(x; 1), g(x; 2), g(y; 2).
 """
 
 from typing import Any, NamedTuple
@@ -17,8 +17,8 @@ from ctagd_optax.variance_reduction.stages import Stage, first_match, is_in
 
 FIRST_TRIAL = 128  # In gradients. There is another whenever they double.
 STORM_MEMORY = 4.0  # Its β is this over the gradients so far.
-# Over a gradient's usual size: the largest estimate that is mostly free of noise, and the most noise
-# that two samples may leave in g(y) − g(x).
+# Over a gradient's usual size: the largest estimate that is mostly free of noise, and the most
+# noise that two samples may leave in g(y) − g(x).
 QUIET, CANCELLED = 0.5, 0.03
 
 

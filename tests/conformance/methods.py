@@ -49,7 +49,7 @@ METHODS = {
     "adaptive_vr": _scaled(co.adaptive_vr, budget=40),
     "adaptive_vr-paper": _scaled(co.adaptive_vr, budget=40, variant="paper"),
     "anytime_vr": _scaled(co.anytime_vr),
-    "anytime_vr-adam": _scaled(co.anytime_vr, direction=optax.scale_by_adam()),
+    "anytime_vr-rms": _scaled(co.anytime_vr, direction=optax.scale_by_rms()),
     "anytime_vr-paper": _scaled(co.anytime_vr, variant="paper"),
     "normalized_momentum": method(co.normalized_momentum, "beta", learning_rate=0.05, beta=0.3),
     "normalized_storm": method(co.normalized_storm, "beta", learning_rate=0.1, beta=0.3),

@@ -104,7 +104,8 @@ def test_old_orbax_checkpoints_are_upgraded_under_nnx_and_from_shapes(name, fold
     data = (SAVED / folder / f"{name}.msgpack").read_bytes()
     expected = jax.tree.leaves(upgraded(data, template(name))["run"][1])
     old = flax.serialization.msgpack_restore(data)["run"]["1"]
-    old = traverse_util.unflatten_dict(traverse_util.flatten_dict(old))  # NNX omits empty states.
+    kept = {path: x for path, x in traverse_util.flatten_dict(old).items() if x is not None}
+    old = traverse_util.unflatten_dict(kept)  # NNX omits empty states.
     wrapper = nnx.Optimizer(Weights(), optimizer(name), wrt=nnx.Param)
 
     with ocp.StandardCheckpointer() as checkpointer:

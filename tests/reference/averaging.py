@@ -24,12 +24,13 @@ class Average:
         self.age *= kept
         self.x = self.y + kept * (self.x - self.y)
 
-    def step(self, g, base, factor=1.0, jump=0.0, counts_drift=False):
+    def step(self, g, base, factor=1.0, jump=0.0, counts_drift=False, drifts=True):
         """`base(point)` is the base's step from a point. Returns the slope."""
         share, lead = self.span / (self.age + self.span), self.y - self.x
         drift, reach = self.beta * share, factor * self.reach
+        drifted = drifts * drift * lead
         move = jump + reach * base(self.y + (jump + drift * lead) / reach)
-        move, rest = (move + drift * lead, 0) if counts_drift else (move, drift * lead)
+        move, rest = (move + drifted, 0) if counts_drift else (move, drifted)
         slope, memory = g @ lead, 3 / (self.age + 3)
         if not move.any():
             return slope

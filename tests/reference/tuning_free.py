@@ -28,7 +28,9 @@ def path(gradient_at, start, steps, budget=None):
             rate = distance / np.sqrt(1 + t / SLOWING)
             rate *= min((budget - t) / (budget * DECAYING), 1) ** 2 if budget else 1
             before = average.y
-            average.step(g, lambda _, x=rate / (size or 1) * direction: -x, counts_drift=True)
+            average.step(
+                g, lambda _, x=rate / (size or 1) * direction: -x, counts_drift=True, drifts=n > 4
+            )
             if n <= 4:
                 move = (average.y - before) * (size or 1) / rate
                 size = max(size, move @ move / abs(move).sum())
