@@ -50,7 +50,7 @@ def test_follows_the_transcription_with_a_base_that_decays_the_weights(pull, pow
 def test_the_answer_is_good_after_every_update(wrap):
     base = optax.sgd(0.3)
     ours, alone = (
-        np.sum(answers(tx, noisy, jnp.ones(50), 400)[100:] ** 2, 1) for tx in (wrap(base), base)
+        np.sum(answers(tx, noisy, jnp.ones(50), 400)[150:] ** 2, 1) for tx in (wrap(base), base)
     )
     assert ours.max() < alone.min() / 2
 

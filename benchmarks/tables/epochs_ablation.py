@@ -18,9 +18,7 @@ VARIANTS = {
 }
 QUADRATICS = ("diagonal quadratic", "noisy diagonal quadratic")
 QUADRATIC_SETTINGS = {"rate": 0.01, "final": 1.0, "weight_decay": 0.0}
-CELLS = list(
-    product([*QUADRATICS, "least squares", epochs.TOO_LOW, "autoencoder"], VARIANTS)
-)
+CELLS = list(product([*QUADRATICS, "least squares", epochs.TOO_LOW, "autoencoder"], VARIANTS))
 
 
 def measure(workload: str, variant: str) -> Any:

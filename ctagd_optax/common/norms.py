@@ -126,9 +126,10 @@ def all_finite(tree: Tree) -> jax.Array:
 
 
 def largest(term: Callable[..., jax.Array], *operands: Tree) -> jax.Array:
-    """Of the absolute values, or 0 if there are none."""
+    """Of the absolute values, or 0 if there are none. NaN counts as infinite."""
     dtype = trees.wide_dtype(operands)
     parts = [abs(term(*leaves)).astype(dtype) for leaves in trees.packed(*operands)]
+    parts = [jnp.where(jnp.isnan(x), jnp.inf, x) for x in parts]  # A CPU's maximum can skip NaN.
     # One kernel finishes all the leaves that are whole.
     rows = [x.max(None if _is_split(x) or not x.ndim else -1, initial=0).ravel() for x in parts]
     return jnp.concatenate([jnp.zeros(1, dtype), *rows]).max()

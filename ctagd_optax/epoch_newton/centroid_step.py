@@ -123,16 +123,14 @@ def _before_base(
 
     def sample(old: tuple[RegressionState, jax.Array, jax.Array]) -> Any:
         query = average.query(params)
-        whole = old[0]._replace(average=average)
-        sampled = _observe(whole, grads, query, settings.weight_power, is_sampled)
-        new = in_place(
+        sampled = _observe(old[0], grads, query, settings.weight_power, is_sampled)
+        return in_place(
             moment.is_last,
             lambda now: _end_epoch(now[0], query, moment.newton_rate, settings.bounds),
             (sampled, *old[1:]),
         )
-        return new[0]._replace(average=None), *new[1:]
 
-    start = state._replace(average=None), jnp.zeros_like(average.lag), jnp.array(False)
+    start = state, jnp.zeros_like(average.lag), jnp.array(False)
     state, share, restarts = in_place(in_any_lane(is_sampled), sample, start)
     # After an exact Newton step, the past describes a place that the weights have left.
     average = average.shortened(jnp.where(restarts, 0, 1))
@@ -162,8 +160,8 @@ def _observe(
     """The gradient of a weight that stands still has no say, since the base may have frozen it."""
     operands = query, state.average.previous, grads
 
-    def squares(*entries: jax.Array) -> norms.Squares:
-        return norms.Squares.of(_if_moving(*entries, True))
+    def squares(y: jax.Array, previous: jax.Array, grad: jax.Array) -> norms.Squares:
+        return norms.Squares.of(_if_moving(y, previous, grad, True))
 
     size = norms.sum_of(squares, *operands).norm
     counts = (
@@ -193,8 +191,9 @@ def _end_epoch(
     # ḡ lags the path as the average does, so a step along it takes damping from the base too.
     share *= jnp.where(is_exact, 1, jnp.where(is_annealed, 0, average.damping.allowed))
     has_stopped = average.lag == 1
+    newton_rate = like(newton_rate, share)
     share = jnp.where((newton_rate > 0) & ~oscillates & ~has_stopped, share, 0)
-    reached = settled(fit.newton_point(query, curvature, like(newton_rate, share), share))
+    reached = settled(fit.newton_point(query, curvature, newton_rate, share))
     ended = state._replace(
         regression=fit._replace(centroid=reached, total_weight=jnp.zeros_like(share)),
         sizes=state.sizes._replace(samples=trees.new_count()),

@@ -57,7 +57,9 @@ class SecantSums(NamedTuple):
         )
         total_weight = jnp.where(is_finite, total_weight, self.total_weight)
         is_open = self.is_open | is_finite
-        return SecantSums(curvature, weight, gradient, *previous, total_weight, is_open)
+        return SecantSums(
+            curvature, weight, gradient, previous[0], previous[1], total_weight, is_open
+        )
 
 
 def _weight(old: jax.Array, move: jax.Array, given: Any) -> jax.Array:

@@ -166,7 +166,7 @@ def step(
     state = in_place(
         is_doubling | storm.reservoir.wants(count) | adagrad.reservoir.wants(count),
         lambda old: _keep_and_report(old, here(), is_doubling),
-        state._replace(storm=storm, adagrad=adagrad, query=None, estimator=estimator),
+        state._replace(storm=storm, adagrad=adagrad, estimator=estimator),
     )
     stage = first_match(
         (ends_round, Stage.STORM_OPEN),

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ctagd_optax.common import norms, trees
 from ctagd_optax.common.ordering import settled
@@ -11,6 +12,7 @@ from ctagd_optax.common.trees import Tree
 
 SHORTEST, FIRST_SHARE = 1e-6, 2e-3  # The first distance: at least, and of the weights' RMS.
 SHARE, LARGEST_GROWTH = 0.5, 10.0  # Of the bound; and per update.
+SPARSE = 0.1  # A weight that fewer gradients reach has few steps, and takes up to the whole bound.
 # Noise hides much of the distance. So up to a rate that networks bear, a hint of it will do.
 USUAL_SHARE, HINT, WARM_UP = 0.04, 8.0, 1.15
 
@@ -47,7 +49,9 @@ class Distance(NamedTuple):
         size, descent = jnp.maximum(self.weight_size, size), self.descent + rate * descent
         bound = jnp.nan_to_num(jnp.where(length > 0, descent / length, 0))
 
-        proven = jnp.minimum(SHARE * bound, LARGEST_GROWTH * self.value)
+        density = entries / float(max(optax.tree.size(grads), 1))
+        share = jnp.clip(SHARE * jnp.sqrt(SPARSE / density), SHARE, 1)
+        proven = jnp.minimum(share * bound, LARGEST_GROWTH * self.value)
         hinted = jnp.minimum(jnp.minimum(HINT * bound, WARM_UP * self.value), USUAL_SHARE * size)
         first = jnp.where(is_early, FIRST_SHARE * size, 0)
         value = jnp.stack([self.value, proven, hinted, first]).max()

@@ -175,7 +175,7 @@ def _descend(
     # A point with no finite gradient stays out of the average.
     lag = jnp.where(gradient.is_finite | (count == 0), state.average.lag, 1)
 
-    def arrive_at_the_average(_: Any) -> tuple[jax.Array, ...]:
+    def arrive_at_the_average(_: Any) -> Any:
         """It rests there. Saying so here also tells XLA that these reads come first."""
         is_edited = jnp.array(jax.tree.leaves(state.average.edits(params)), bool).any()
         return ~is_edited, jnp.zeros_like(rate), jnp.ones_like(lag)

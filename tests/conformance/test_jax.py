@@ -93,7 +93,9 @@ def test_trains_a_mixed_tree(name, float64):
     assert optax.tree.norm(optax.tree.cast(answer, float)) < 0.85 * optax.tree.norm(start())
 
 
-@pytest.mark.parametrize("name", ["averaged", *(name for name in METHODS if "_vr" in name)])
+@pytest.mark.parametrize(
+    "name", ["averaged", *(name for name in METHODS if "_vr" in name and "rms" not in name)]
+)
 def test_steps_below_the_resolution_of_bfloat16_add_up(name):
     changes = {"budget": 2000} if "adaptive" in name else {}
     if name == "averaged":

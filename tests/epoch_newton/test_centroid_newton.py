@@ -16,7 +16,7 @@ HESSIAN, START, NOISE = RNG.uniform(0.05, 4, 9), RNG.normal(size=9), RNG.normal(
 @pytest.mark.parametrize("has_factor", [False, True])
 @pytest.mark.parametrize(
     ("noise", "coupling", "rate", "shares"),
-    [(1.5, 1.0, 0.05, (1e-3, 0.8)), (0.0, 0.0, 0.005, (1, 1)), (0.0, 5.0, 0.03, (0, 0))],
+    [(1.5, 1.0, 0.05, (1e-3, 0.8)), (0.0, 0.0, 0.005, (1, 1)), (0.0, 25.0, 0.001, (0, 0))],
     ids=["noisy", "exact", "neither"],
 )
 def test_the_whole_path_follows_a_least_squares_fit_of_each_epoch(

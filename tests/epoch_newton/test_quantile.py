@@ -85,7 +85,7 @@ def test_runs_only_on_the_last_update_under_vmap(monkeypatch):
         jax.debug.callback(lambda: calls.append(1))
         return clipped_quantile(*args, **keywords)
 
-    monkeypatch.setattr("ctagd_optax.epoch_newton.ctagd_step.clipped_quantile", counted)
+    monkeypatch.setattr("ctagd_optax.epoch_newton.factor.clipped_quantile", counted)
     tx, params = co.ctagd(0.1, 4), jnp.ones((3, 37))
     state, update = jax.vmap(tx.init)(params), jax.jit(jax.vmap(tx.update))
     totals = []
