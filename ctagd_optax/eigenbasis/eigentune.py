@@ -123,7 +123,7 @@ def eigentune(
     """Curvature tuning in each layer's eigenbasis, in place of `optax.adamw`.
 
     `params` is the answer. A non-finite gradient is counted and changes nothing. The arguments not
-    listed here are those of `scale_by_eigentune`, and need no tuning.
+    listed here are those of `scale_by_eigentune`; the benchmarks leave them as they are.
 
     Args:
         learning_rate: A number or a schedule. Start from the rate that suits AdamW.
