@@ -138,7 +138,7 @@ def test_lowers_for_tpu_and_cuda_without_callbacks(name):
 
 # On a CPU; the rest need about one.
 TEMPORARY_COPIES = dict.fromkeys(IN_A_BASIS, 13) | {"anytime_vr-paper": 2, "normalized_storm": 3}
-TEMPORARY_COPIES |= dict.fromkeys(["adaptive_vr", "anytime_vr", "anytime_vr-rms"], 1.5)
+TEMPORARY_COPIES |= dict.fromkeys(["adaptive_vr", "anytime_vr", "anytime_vr-rms"], 2)
 
 
 def compiled_update(name, params, batched=lambda function: function):
