@@ -50,7 +50,7 @@ def test_follows_the_transcription_with_a_base_that_decays_the_weights(pull, pow
 def test_the_answer_is_good_after_every_update(wrap):
     base = optax.sgd(0.3)
     ours, alone = (
-        np.sum(answers(tx, noisy, jnp.ones(50), 400)[150:] ** 2, 1) for tx in (wrap(base), base)
+        np.sum(answers(tx, noisy, jnp.ones(50), 400)[100:] ** 2, 1) for tx in (wrap(base), base)
     )
     assert ours.max() < alone.min() / 2
 
@@ -186,4 +186,6 @@ def test_it_is_ahead_where_bias_and_not_noise_limits_the_base(wrap):
         return jax.vmap(loss)(jax.tree.map(lambda leaf: leaf[499::250], seen))
 
     base = optax.sgd(1.0, 0.9)
-    assert (losses(wrap(base)) < losses(base)).all()
+    first, *later = losses(wrap(base)) / losses(base)
+    assert first < 1.005  # The outer momentum is only just in.
+    assert max(later) < 1

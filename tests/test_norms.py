@@ -39,3 +39,12 @@ def test_one_bad_entry_is_noticed(place, bad):
     leaves[place] = leaves[place].at[(0,) * leaves[place].ndim].set(bad)
     assert not norms.all_finite(leaves)
     assert not norms.norm(leaves).is_finite
+
+
+def test_sums_by_leaf_keep_the_leaves_in_order():
+    left, right = tree(0) + tree(1), tree(2) + tree(3)
+    found = norms.sums_by_leaf(lambda a, b: [a * b, abs(a)], left, right)
+    expected = [
+        [flat([a]) @ flat([b]), abs(flat([a])).sum()] for a, b in zip(left, right, strict=True)
+    ]
+    np.testing.assert_allclose(found.T, expected, rtol=1e-4, atol=1e-4)

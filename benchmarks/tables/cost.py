@@ -16,12 +16,12 @@ BY_TREE = {
     "200 leaves of a thousand": trees.DIAGONAL | trees.MATRIX,
     "GPT, 2 layers of width 384": trees.MATRIX,
 }
-ONE_OF_EACH = ("AdamW", "ctagd", "anytime_vr")
+ONE_OF_EACH = ("AdamW", "ctagd", "anytime_vr", "eigentune")
 SIZES = {"10,000": 32, "a million": 320}  # Entries in all, and the side of each of 10 leaves.
 CELLS = [
     *((tree, "tree") for tree in BY_TREE),
     *((name, "10,000") for name in interfaces.INTERFACES),
-    *((name, "a million") for name in list(interfaces.INTERFACES)[:2]),
+    *((name, "a million") for name in list(interfaces.INTERFACES)[:4]),
 ]
 
 
@@ -49,7 +49,7 @@ def measure(case: str, kind: str) -> Any:
     if kind == "tree":
         return on_tree(case, BY_TREE[case])
     grads = interfaces.gradients(trees.alike(10, SIZES[kind], SIZES[kind]))
-    methods = {name: trees.DIAGONAL[name] for name in ONE_OF_EACH}
+    methods = {name: (trees.DIAGONAL | trees.MATRIX)[name] for name in ONE_OF_EACH}
     epochs = {m: interfaces.INTERFACES[case](tx, grads) for m, tx in methods.items()}
     for epoch in epochs.values():
         epoch()  # Compiles.

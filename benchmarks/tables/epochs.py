@@ -12,15 +12,16 @@ from benchmarks.harness.tuning import tested, tuned
 from benchmarks.optimizers import BASES, EPOCHS
 
 TOO_LOW = "MLP, a tenth of the rate"
-EPOCH = dict.fromkeys(["least squares", "logistic", "MLP", TOO_LOW, "autoencoder"], 390)
+EPOCH = dict.fromkeys(["least squares", "logistic", "MLP", TOO_LOW, "autoencoder", "CNN"], 390)
 EPOCH["transformer"] = 250
 METHODS = [base + x for base in BASES for x in ("", ", cosine", ", CT-AGD")]
 OTHERS = ["AdamW, averaged", "AdamW, schedule-free"]
 CELLS = [
     *product(["least squares", "logistic", "MLP", "autoencoder"], METHODS + OTHERS),
     *product(["logistic", "MLP"], ["SGD, paper CT-AGD"]),
-    *product([TOO_LOW], [x for x in METHODS[:6] if "cosine" not in x]),
-    *product(["transformer"], METHODS[3:6]),
+    *product([TOO_LOW], [x for x in METHODS if "cosine" not in x]),
+    *product(["CNN"], METHODS[3:6]),
+    *product(["transformer"], METHODS),
 ]
 
 

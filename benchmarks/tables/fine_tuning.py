@@ -13,8 +13,8 @@ from benchmarks.workloads.encoder import SPEAKERS
 
 WORKLOADS = ("MiniLM, LoRA", "MiniLM, full")
 CELLS = [
-    *product(WORKLOADS, ["AdamW", "adaptive_vr"]),
-    *product(WORKLOADS[:1], ["anytime_vr", "Prodigy, cosine"]),
+    *product(WORKLOADS, ["AdamW", "adaptive_vr", "anytime_vr"]),
+    *product(WORKLOADS[:1], ["Prodigy, cosine"]),
 ]
 
 

@@ -17,7 +17,7 @@ PATCHES: dict[str, Any] = {
     "no outer momentum": (practical, "AVERAGING", practical.PLAIN_AVERAGING),
     "no inverse-root decay": (practical, "SLOWING", 1e12),
     "no final decay": (practical, "DECAYING", 1e-9),
-    "no quick start": (distance, "HINT", 0.0),
+    "no quick start": (distance, "QUICK_START", 0.0),
 }
 RUNS = {
     "log-rates": ("log-rates", 0),

@@ -10,7 +10,7 @@ from benchmarks.harness.gain import Gain, gain, score
 from benchmarks.harness.training import Trainer
 from benchmarks.harness.tuning import tested
 
-WORKLOADS = ("MLP", "autoencoder", "transformer")
+WORKLOADS = ("MLP", "CNN", "autoencoder", "transformer")
 METHODS = ("adaptive_vr, eigentune", "anytime_vr, eigentune")
 CELLS = list(product(WORKLOADS, METHODS))
 SHARES = (0.25, 0.5, 1)  # Each budget needs a run of its own.

@@ -21,10 +21,10 @@ from ctagd_optax.common import norms, rounding, trees
 from ctagd_optax.common.ordering import settled
 from ctagd_optax.common.trees import Tree, like
 
-MOMENTUM, WEIGHT_POWER = 0.85, 1.0
+MOMENTUM, WEIGHT_POWER = 0.8, 1.0
 SPEED_UP = 2.4  # More would amplify the noise in flat directions until the base alone is better.
 LARGEST_MOMENTUM = 0.99
-RAMP = 300  # The updates over which β comes in.
+RAMP = 500  # The updates over which β comes in.
 
 
 class Rates(NamedTuple):
@@ -90,19 +90,19 @@ class Average(NamedTuple):
 
         A mean need not meet that link's constraint, unless it is convex.
         """
-        mean, edits = self.locate(params).mean, self.edits(params)
-        return jax.tree.map(
-            lambda x, p, edited: jnp.where(edited, like(p, x), x), mean, params, edits
-        )
 
-    def edits(self, params: Tree) -> Tree:
-        """For each leaf, whether it is not where the last update meant it to be."""
+        def choose(x: jax.Array, param: jax.Array, asked: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(self._edits(param, asked, old).any(), like(param, x), x)
 
-        def is_edited(param: jax.Array, asked: jax.Array, old: jax.Array) -> jax.Array:
-            scale = abs(old) + like(self.window.recent_step, old)
-            return rounding.is_edited(param, asked, scale).any() & (self.window.recent_step > 0)
+        return jax.tree.map(choose, self.locate(params).mean, params, self.asked, self.previous)
 
-        return jax.tree.map(is_edited, params, self.asked, self.previous)
+    def is_edited(self, params: Tree) -> jax.Array:
+        """Whether any leaf is not where the last update meant it to be."""
+        return norms.largest(self._edits, self.query(params), self.asked, self.previous) > 0
+
+    def _edits(self, param: jax.Array, asked: jax.Array, old: jax.Array) -> jax.Array:
+        scale = abs(old) + like(self.window.recent_step, old)
+        return rounding.is_edited(param, asked, scale) & (self.window.recent_step > 0)
 
     def advance(
         self, points: Points, rates: Rates, grads: Tree, steps: Tree, jump: Tree = None

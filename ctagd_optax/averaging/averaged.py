@@ -46,7 +46,7 @@ def averaged(
         base: The optimizer. It gets any extra arguments. `adaptive_vr` and `anytime_vr` average
             for themselves, and are returned as they are.
         pull: The outer momentum β, from 0 to below 1: `params` moves on by this share of the
-            average's move. It comes in over the first 300 updates, and is held back if it would
+            average's move. It comes in over the first 500 updates, and is held back if it would
             make a base with much momentum oscillate.
         weight_power: As in the schedule-free method. The average reaches back over a share
             (1 − `pull`) / (1 + `weight_power`) of the run.

@@ -26,14 +26,17 @@ class Reading(NamedTuple):
     lead_square: jax.Array  # ‖y − x‖².
     slope: jax.Array  # ⟨g, y − x⟩.
     work: jax.Array  # −⟨g, step⟩.
-    poison: jax.Array
+    poison: jax.Array  # The gradient's entries that are not finite.
 
     @classmethod
     def of(cls, grad: jax.Array, x: jax.Array, y: jax.Array, after: jax.Array) -> "Reading":
-        lead, step = y - x, norms.if_number(after - y)
         # A frozen entry has y = x, and so no say, whatever it and its gradient hold.
-        products = lead**2, grad * lead, -grad * step
-        return cls._make([step**2, abs(step), *map(norms.if_finite, products), norms.poison(grad)])
+        lead, step, usable = (
+            norms.if_number(y - x),
+            norms.if_number(after - y),
+            norms.if_finite(grad),
+        )
+        return cls(step**2, abs(step), lead**2, usable * lead, -usable * step, grad - usable)
 
     @property
     def has_moved(self) -> jax.Array:

@@ -7,10 +7,11 @@ small leaves are joined before any arithmetic and several sums share one pass ov
 import collections
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ctagd_optax.common import trees
@@ -87,6 +88,25 @@ def sum_of[Terms](terms: Callable[..., Terms], *operands: Tree) -> Terms:
     return jax.tree.unflatten(structure, jnp.stack(totals).sum(0))
 
 
+def sums_by_leaf(terms: Callable[..., list[jax.Array]], *operands: Tree) -> jax.Array:
+    """`sum_of` for each leaf: a row for each term, and a column for each leaf, or one of zeros."""
+    alike = collections.defaultdict[Any, dict[int, Any]](dict)
+    for place, leaves in enumerate(zip(*map(jax.tree.leaves, operands), strict=True)):
+        is_small = leaves[0].size < trees.SMALL_LEAF
+        alike[tuple(map(jax.typeof, leaves)) if is_small else place][place] = leaves
+    columns = []
+    for group in alike.values():
+        if len(group) == 1:
+            columns.append(jnp.stack(sum_of(terms, *next(iter(group.values()))))[:, None])
+        else:
+            stacked = jnp.stack(terms(*map(jnp.stack, zip(*group.values(), strict=True))))
+            columns.append(stacked.sum(tuple(range(2, stacked.ndim))))
+    if not columns:
+        return jnp.stack(sum_of(terms, *operands))[:, None]
+    joined = jnp.concatenate([x.astype(trees.wide_dtype(operands)) for x in columns], axis=1)
+    return joined[:, np.argsort([place for group in alike.values() for place in group])]
+
+
 def _is_split(tree: Tree) -> bool:
     mesh = trees.mesh_of(tree)
     return mesh is not None and (mesh.size > 1 or not mesh.are_all_axes_auto)
@@ -116,11 +136,6 @@ def if_number(term: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(term), 0, term)
 
 
-def poison(entries: jax.Array) -> jax.Array:
-    """A term whose sum is 0 just if every entry is finite."""
-    return entries - entries
-
-
 def all_finite(tree: Tree) -> jax.Array:
     return jnp.isfinite(largest(lambda entry: entry, jax.lax.stop_gradient(tree)))
 
@@ -128,11 +143,13 @@ def all_finite(tree: Tree) -> jax.Array:
 def largest(term: Callable[..., jax.Array], *operands: Tree) -> jax.Array:
     """Of the absolute values, or 0 if there are none. NaN counts as infinite."""
     dtype = trees.wide_dtype(operands)
-    parts = [abs(term(*leaves)).astype(dtype) for leaves in trees.packed(*operands)]
-    parts = [jnp.where(jnp.isnan(x), jnp.inf, x) for x in parts]  # A CPU's maximum can skip NaN.
-    # One kernel finishes all the leaves that are whole.
-    rows = [x.max(None if _is_split(x) or not x.ndim else -1, initial=0).ravel() for x in parts]
-    return jnp.concatenate([jnp.zeros(1, dtype), *rows]).max()
+    peaks, squares = [jnp.zeros(1, dtype)], [jnp.zeros(1, dtype)]
+    for leaves in trees.packed(*operands):
+        entries = term(*leaves).astype(dtype)
+        axis = None if _is_split(entries) or not entries.ndim else -1  # One kernel ends all rows.
+        peaks.append(abs(entries).max(axis, initial=0).ravel())
+        squares.append((entries * entries).sum(axis).ravel())  # A CPU's maximum can skip NaN.
+    return jnp.where(jnp.isnan(jnp.concatenate(squares)), jnp.inf, jnp.concatenate(peaks)).max()
 
 
 def norm(tree: Tree) -> Norm:

@@ -172,7 +172,7 @@ def _algorithm_2(old: Any, _: Algorithm2State) -> Algorithm2State:
 def _tuning_free(old: Any, fresh: TuningFreeState) -> TuningFreeState:
     """The old answer starts the average. The path goes on from `params`, with a new momentum."""
     (samples, drops), new = _samples(old), TuningFreeState.start(old.query.point, 0, None, None)
-    age, distance = trees.like(samples.gradients, new.rate), new.distance.value
+    age, distance = trees.like(samples.gradients, new.rate), new.distance.values
     if _is_format_3(old):
         rate = old.pace.distance * jnp.exp(old.pace.log_damping) / 2
         distance = jnp.maximum(distance, rate * jnp.sqrt(1 + age / SLOWING))
@@ -191,7 +191,7 @@ def _tuning_free(old: Any, fresh: TuningFreeState) -> TuningFreeState:
             number=samples.number + samples.is_repeat, is_repeat=jnp.array(False)
         ),
         drops=drops,
-        distance=new.distance._replace(value=distance),
+        distance=new.distance._replace(values=distance),
         average=new.average._replace(
             previous=answer,
             asked=old.query.point,

@@ -13,8 +13,9 @@ from ctagd_optax.common.trees import Tree
 SHORTEST, FIRST_SHARE = 1e-6, 2e-3  # The first distance: at least, and of the weights' RMS.
 SHARE, LARGEST_GROWTH = 0.5, 10.0  # Of the bound; and per update.
 SPARSE = 0.1  # A weight that fewer gradients reach has few steps, and takes up to the whole bound.
-# Noise hides much of the distance. So up to a rate that networks bear, a hint of it will do.
-USUAL_SHARE, HINT, WARM_UP = 0.04, 8.0, 1.15
+# Noise hides much of the distance. So up to a rate that networks bear, a leaf may take several times
+# its own bound: a new head then gets ahead of a pretrained body.
+USUAL_SHARE, QUICK_START, WARM_UP = 0.05, 4.0, 1.15
 
 
 class Distance(NamedTuple):
@@ -23,43 +24,50 @@ class Distance(NamedTuple):
     That is D-Adaptation's bound (arXiv 2301.07733), taken per entry as in Prodigy (2306.06101).
     """
 
-    value: jax.Array  # From the largest such bound so far.
+    values: jax.Array  # Per leaf, from the largest such bounds so far.
+    descents: jax.Array  # Per leaf, the numerator.
     weight_size: jax.Array  # The RMS of the first weights that have a gradient.
-    descent: jax.Array  # The numerator.
     origin: Tree  # x₁.
     gradient_sum: Tree
 
     @classmethod
     def start(cls, params: Tree) -> "Distance":
-        scalars = (jnp.array(x, trees.wide_dtype(params)) for x in (SHORTEST, 0, 0))
-        return cls._make([*scalars, trees.new_buffer(params), trees.new_buffer(params)])
+        leaves, dtype = max(len(jax.tree.leaves(params)), 1), trees.wide_dtype(params)
+        values, descents = (jnp.full(leaves, x, dtype) for x in (SHORTEST, 0))
+        buffers = trees.new_buffer(params), trees.new_buffer(params)
+        return cls(values, descents, jnp.zeros((), dtype), *buffers)
 
     def after(self, grads: Tree, point: Tree, rate: jax.Array, is_early: jax.Array) -> "Distance":
         """Layers under a head of zeros have no gradient at first, so early ones count anew."""
-
-        def terms(
-            g: jax.Array, x: jax.Array, origin: jax.Array, total: jax.Array
-        ) -> list[jax.Array]:
-            descent, square = (jnp.where(g != 0, term, 0) for term in (g * (origin - x), x**2))
-            return [descent, abs(total), square, g != 0]
-
-        total = settled(jax.tree.map(jnp.add, self.gradient_sum, trees.scale(rate, grads)))
-        descent, length, square, entries = norms.sum_of(terms, grads, point, self.origin, total)
+        total = settled(trees.each(_added, self.gradient_sum, grads, given=rate))
+        sums = norms.sums_by_leaf(_terms, grads, point, self.origin, total)
+        descents, lengths = trees.saturate(self.descents + rate * sums[0]), sums[1]
+        square, entries = sums[2].sum(), sums[3].sum()
         size = jnp.where(is_early, norms.root(square / jnp.maximum(entries, 1)), 0)
-        size, descent = jnp.maximum(self.weight_size, size), self.descent + rate * descent
-        bound = jnp.nan_to_num(jnp.where(length > 0, descent / length, 0))
+        size = jnp.maximum(self.weight_size, size)
 
         density = entries / float(max(optax.tree.size(grads), 1))
         share = jnp.clip(SHARE * jnp.sqrt(SPARSE / density), SHARE, 1)
-        proven = jnp.minimum(share * bound, LARGEST_GROWTH * self.value)
-        hinted = jnp.minimum(jnp.minimum(HINT * bound, WARM_UP * self.value), USUAL_SHARE * size)
-        first = jnp.where(is_early, FIRST_SHARE * size, 0)
-        value = jnp.stack([self.value, proven, hinted, first]).max()
-        return Distance(value, size, trees.saturate(descent), self.origin, total)
+        proven = share * _bound(descents.sum(), lengths.sum())
+        quick = jnp.minimum(QUICK_START * _bound(descents, lengths), USUAL_SHARE * size)
+        values = jnp.maximum(self.values, jnp.where(is_early, FIRST_SHARE * size, 0))
+        for wanted, growth in ((proven, LARGEST_GROWTH), (quick, WARM_UP)):
+            values = jnp.maximum(values, jnp.minimum(wanted, growth * self.values))
+        return Distance(values, descents, size, self.origin, total)
 
     def backed_off(self, flag: jax.Array) -> "Distance":
-        value, descent = (
-            jnp.where(flag, self.value / 4, self.value),
-            jnp.where(flag, 0, self.descent),
-        )
-        return self._replace(value=value, descent=descent)
+        values = jnp.where(flag, self.values / 4, self.values)
+        return self._replace(values=values, descents=jnp.where(flag, 0, self.descents))
+
+
+def _added(total: jax.Array, grad: jax.Array, rate: jax.Array) -> jax.Array:
+    return total + rate * grad
+
+
+def _terms(grad: jax.Array, x: jax.Array, origin: jax.Array, total: jax.Array) -> list[jax.Array]:
+    descent, square = (jnp.where(grad != 0, term, 0) for term in (grad * (origin - x), x**2))
+    return [descent, abs(total), square, trees.like(grad != 0, grad)]
+
+
+def _bound(descent: jax.Array, length: jax.Array) -> jax.Array:
+    return jnp.nan_to_num(jnp.where(length > 0, descent / length, 0))

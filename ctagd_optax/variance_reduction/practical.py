@@ -47,7 +47,7 @@ class TuningFreeState(NamedTuple):
     distance: Distance
     average: Average
     is_feasible: jax.Array  # Whether the user's chain let the average be, at the last trial.
-    rate: jax.Array  # Of the last step.
+    rate: jax.Array  # The largest among the leaves, at the last step.
     step_length: jax.Array
     direction_size: jax.Array  # Of a typical entry of the first directions.
     mean_squares: Tree  # For the default direction, or else
@@ -169,7 +169,8 @@ def _descend(
     drops = trees.where(was_done, state.drops, state.drops.after(gradient.is_finite))
 
     t = like(count, state.rate)
-    rate = like(settings.step_scale, t) * state.distance.value * jax.lax.rsqrt(1 + t / SLOWING)
+    longest = state.distance.values.max()
+    rate = like(settings.step_scale, t) * longest * jax.lax.rsqrt(1 + t / SLOWING)
     if budget is not None:
         rate *= jnp.clip(like(budget - count, t) / (DECAYING * budget), 0, 1) ** 2
     # A point with no finite gradient stays out of the average.
@@ -177,14 +178,15 @@ def _descend(
 
     def arrive_at_the_average(_: Any) -> Any:
         """It rests there. Saying so here also tells XLA that these reads come first."""
-        is_edited = jnp.array(jax.tree.leaves(state.average.edits(params)), bool).any()
-        return ~is_edited, jnp.zeros_like(rate), jnp.ones_like(lag)
+        return ~state.average.is_edited(params), jnp.zeros_like(rate), jnp.ones_like(lag)
 
     elsewhere = state.is_feasible, jnp.where(gradient.moves, rate, 0), lag
     is_feasible, rate, lag = in_place(state.turn.place == 1, arrive_at_the_average, elsewhere)
     size = jnp.where(state.direction_size != 0, state.direction_size, 1)
-    operands = trees.widen(params), directions, settings.weight_decay
-    steps = trees.each(_step, *operands, given=(rate, size))
+    own_rates = list(rate * (state.distance.values / longest))[: len(jax.tree.leaves(params))]
+    own_rates = jax.tree.unflatten(jax.tree.structure(params), own_rates)
+    operands = trees.widen(params), directions, own_rates, settings.weight_decay
+    steps = trees.each(_step, *operands, given=size)
 
     average = state.average._replace(lag=lag)
     rates = average.rates(*(PLAIN_AVERAGING if state.mean_squares is None else AVERAGING))
@@ -212,10 +214,11 @@ def _descend(
     return drops.or_nan(updates), state._replace(samples=samples)
 
 
-def _step(param: jax.Array, direction: jax.Array, decay: jax.Array, given: Any) -> jax.Array:
-    rate, size = given
+def _step(
+    param: jax.Array, direction: jax.Array, rate: jax.Array, decay: jax.Array, size: jax.Array
+) -> jax.Array:
     step = like(direction, param) / size + norms.if_finite(like(decay, param) * param)
-    return jnp.where(rate != 0, -rate * step, 0)
+    return jnp.where(rate != 0, -like(rate, step) * step, 0)
 
 
 def _direction_size(state: TuningFreeState, reading: Reading, rate: jax.Array) -> jax.Array:
@@ -249,7 +252,7 @@ def _look_back(
         scaled = scale.applied(grads, gradient.factor)
         weight = jnp.where(measures, like(stride, rate) * rate, 0)
         new = old.after(scaled, point, weight, scale.seen <= EARLY)
-        return new._replace(value=jnp.where(measures, new.value, old.value))
+        return new._replace(values=jnp.where(measures, new.values, old.values))
 
     def turned(old: tuple[Turn, Tree, Average]) -> tuple[Turn, Tree, Average]:
         _, estimate, average = old
@@ -263,10 +266,10 @@ def _look_back(
         starts = turn.at(Stage.STORM_TRIAL) & new.at(Stage.STORM_OPEN)
         swaps = ~ends & (new.is_at_the_average != turn.is_at_the_average)
         hops = swaps | starts | (ends & ~turn.is_at_the_average)
-        mean, here = average.locate(average.asked)
-        here = trees.approach(here, mean, jnp.where(is_stuck, 0.5, 0))
+        here, share = average.asked, average.lag * jnp.where(hops, 1, jnp.where(is_stuck, 0.5, 0))
         average = average._replace(
-            asked=trees.where(hops, mean, here), previous=trees.where(swaps, here, average.previous)
+            asked=trees.approach(here, average.previous, share),
+            previous=trees.where(swaps, here, average.previous),
         )
         gives_up = new.at(Stage.MOMENTUM, Stage.DONE) & ~turn.at(Stage.MOMENTUM)
         return new, trees.zero_unless(~(starts | gives_up), estimate), average

@@ -4,7 +4,7 @@ import numpy as np
 
 
 class Average:
-    def __init__(self, start, momentum=0.85, power=1.0, speed_up=2.4):
+    def __init__(self, start, momentum=0.8, power=1.0, speed_up=2.4):
         self.speed_up = speed_up
         self.x = self.y = np.asarray(start, float)
         self.momentum, self.span = momentum, (power + 1) / (1 - momentum)
@@ -14,7 +14,7 @@ class Average:
 
     @property
     def beta(self):
-        return self.momentum * min(self.age / 300, 1) ** 2 * np.exp(-self.held)
+        return self.momentum * min(self.age / 500, 1) ** 2 * np.exp(-self.held)
 
     @property
     def reach(self):

@@ -44,7 +44,7 @@ def path(gradient_at, start, steps, budget=None):
                 distance,
                 2e-3 * weights * (n <= 4),
                 min(SHARE * bound, 10 * distance),
-                min(8 * bound, 1.15 * distance, 0.04 * weights),
+                min(4 * bound, 1.15 * distance, 0.05 * weights),
             )
 
         v = {

@@ -174,3 +174,12 @@ def test_a_bad_direction_is_refused():
         co.anytime_vr(0, direction=optax.scale_by_adam)
     with pytest.raises(ValueError, match="None in the paper's variant"):
         co.adaptive_vr(9, 0, direction=optax.scale_by_adam(), variant="paper")
+
+
+def test_a_leaf_that_has_far_to_go_gets_ahead_of_one_that_has_arrived():
+    def gradient(params, t, _):
+        return [params[0] - 1 + noise(t, (9000,)), params[1] - 1 + noise(t + 999, (100,))]
+
+    path = run(co.anytime_vr(0), gradient, [jnp.ones(9000), jnp.zeros(100)], 40).seen
+    body, head = (abs(np.diff(leaf[-5:], axis=0)).mean() for leaf in path)
+    assert head > 3 * body
