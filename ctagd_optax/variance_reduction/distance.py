@@ -13,8 +13,8 @@ from ctagd_optax.common.trees import Tree
 SHORTEST, FIRST_SHARE = 1e-6, 2e-3  # The first distance: at least, and of the weights' RMS.
 SHARE, LARGEST_GROWTH = 0.5, 10.0  # Of the bound; and per update.
 SPARSE = 0.1  # A weight that fewer gradients reach has few steps, and takes up to the whole bound.
-# Noise hides much of the distance. So up to a rate that networks bear, a leaf may take several times
-# its own bound: a new head then gets ahead of a pretrained body.
+# Noise hides much of the distance. So up to a rate that networks bear, a leaf may take a multiple
+# of its own bound: a new head then gets ahead of a pretrained body.
 USUAL_SHARE, QUICK_START, WARM_UP = 0.05, 4.0, 1.15
 
 

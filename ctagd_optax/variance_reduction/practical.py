@@ -28,9 +28,9 @@ from ctagd_optax.variance_reduction.trial import Turn, is_trial_due
 
 BETA = 0.1  # The newest gradient's share in the momentum.
 SLOWING = 200  # After this many gradients, the rate falls like their inverse root,
-DECAYING = 0.25  # and over this last share of a budget, quadratically to 0.
+DECAYING = 0.25  # and over this last share of the run, quadratically to 0.
 # For `Average.rates`. A user's direction gets no outer momentum: it may have a long one of its own.
-AVERAGING, PLAIN_AVERAGING = (0.9, 0.0, 6.0), (0.0, 9.0, 1.0)
+AVERAGING, PLAIN_AVERAGING = (0.9, 0.0, 4.0), (0.0, 9.0, 1.0)
 EARLY = 4  # The gradients that measure the weights and the direction.
 DENSE, LONGEST_STRIDE = 64, 8  # Each such stretch spaces the distance's gradients by one more.
 
@@ -47,6 +47,7 @@ class TuningFreeState(NamedTuple):
     distance: Distance
     average: Average
     is_feasible: jax.Array  # Whether the user's chain let the average be, at the last trial.
+    changed_at: jax.Array  # The gradient at which the data last changed, which starts a new run.
     rate: jax.Array  # The largest among the leaves, at the last step.
     step_length: jax.Array
     direction_size: jax.Array  # Of a typical entry of the first directions.
@@ -67,6 +68,7 @@ class TuningFreeState(NamedTuple):
             distance=Distance.start(params),
             average=Average.start(params),
             is_feasible=jnp.array(False),
+            changed_at=trees.new_count(),
             rate=scalar(),
             step_length=scalar(),
             direction_size=scalar(),
@@ -149,7 +151,8 @@ def _estimate(
     gradient = _Gradient(factor, jnp.isfinite(size), is_usable, moves)
     if has_own_direction:
         return state, gradient, trees.zero_unless(moves, estimate)
-    share = jnp.where(moves, scaling.newest_share(seen), 0)
+    recent = jnp.clip(like(count - state.changed_at, seen), 1, seen)
+    share = jnp.where(moves, scaling.newest_share(recent), 0)
     estimate, squares = settled((estimate, scaling.mean_squares(state.mean_squares, scaled, share)))
     state = state._replace(estimate=estimate, mean_squares=squares)
     return state, gradient, jax.tree.map(scaling.over_rms, estimate, squares)
@@ -172,7 +175,8 @@ def _descend(
     longest = state.distance.values.max()
     rate = like(settings.step_scale, t) * longest * jax.lax.rsqrt(1 + t / SLOWING)
     if budget is not None:
-        rate *= jnp.clip(like(budget - count, t) / (DECAYING * budget), 0, 1) ** 2
+        left, run = (like(jnp.maximum(budget - x, 1), t) for x in (count, state.changed_at))
+        rate *= jnp.minimum(left / (DECAYING * run), 1) ** 2
     # A point with no finite gradient stays out of the average.
     lag = jnp.where(gradient.is_finite | (count == 0), state.average.lag, 1)
 
@@ -204,6 +208,7 @@ def _descend(
         distance=state.distance.backed_off(~was_done & (drops.in_a_row == 2)),
         average=average,
         is_feasible=is_feasible,
+        changed_at=jnp.where(state.scale.has_jumped, count, state.changed_at),
         rate=jnp.where(gradient.moves, rate, state.rate),
         step_length=jnp.where(gradient.moves, norms.root(reading.step_square), state.step_length),
         direction_size=_direction_size(state, reading, rate / size),

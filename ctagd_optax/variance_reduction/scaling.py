@@ -11,6 +11,7 @@ from ctagd_optax.common.trees import Tree, like
 SMALLEST = 1e-30  # A gradient with no larger entry counts as zero.
 MEMORY = 5.0  # Gradient t has a weight of about t**(MEMORY − 1) in a mean square,
 FASTEST = 0.03  # which must outlast the momentum, or an entry whose gradient stops would blow up.
+LARGE, LASTING = 3.0, 4  # Times the usual size; and gradients in a row.
 EPS = 1e-12
 
 
@@ -25,10 +26,11 @@ class GradientScale(NamedTuple):
     seen: jax.Array  # The gradients that were finite and not zero.
     unit: jax.Array  # The smaller of the first two sizes, in case one was an outlier.
     usual: jax.Array  # The RMS of the sizes, in that unit.
+    large_in_a_row: jax.Array
 
     @classmethod
     def start(cls, params: Tree) -> "GradientScale":
-        return cls(*(jnp.array(x, trees.wide_dtype(params)) for x in (0, 1, 1)))
+        return cls(*(jnp.array(x, trees.wide_dtype(params)) for x in (0, 1, 1, 0)))
 
     def after(self, size: jax.Array) -> tuple["GradientScale", jax.Array]:
         """Also returns the factor that clips the gradient. It is 0 for the very first.
@@ -39,9 +41,16 @@ class GradientScale(NamedTuple):
         unit = jnp.select([seen == 1, seen == 2], [size, jnp.minimum(size, self.unit)], self.unit)
         relative = _in_units(size, unit)
         clipped = jnp.minimum(relative, self.usual * jnp.sqrt(seen + 100))
-        new = GradientScale(seen, unit, norms.mixed_rms(self.usual, clipped, newest_share(seen)))
+        usual = norms.mixed_rms(self.usual, clipped, newest_share(seen))
+        large = jnp.where(relative > LARGE * self.usual, self.large_in_a_row + 1, 0)
+        new = GradientScale(seen, unit, usual, large)
         factor = jnp.where(counts & (seen > 1), clipped / relative, 0)
         return trees.where(counts, new, self), factor
+
+    @property
+    def has_jumped(self) -> jax.Array:
+        """A change in the data makes gradient after gradient large, and a heavy tail does not."""
+        return self.large_in_a_row == LASTING
 
     def applied(self, grads: Tree, factor: jax.Array) -> Tree:
         return trees.each(_scaled, trees.widen(grads), given=(self.unit, factor))

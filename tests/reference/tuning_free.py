@@ -7,15 +7,16 @@ from tests.reference.averaging import Average
 
 def path(gradient_at, start, steps, budget=None):
     """Yields what each gradient was for, and the next params. `gradient_at(x, sample)` is one."""
-    average, origin = Average(start, 0.9, 0.0, 6.0), np.asarray(start, float)
+    average, origin = Average(start, 0.9, 0.0, 4.0), np.asarray(start, float)
     v = squares = total = 0 * origin
     distance, weights, descent, usual, unit, size = 1e-6, 0.0, 0.0, 1.0, np.inf, 0.0
-    stage, sample = "momentum", 0
+    stage, sample, changed_at, large = "momentum", 0, 0, 0
     for t in range(steps):
         n, at_x = t + 1, stage in ("trial 1", "trial 2")
         y, g = average.y, np.asarray(gradient_at(average.x if at_x else average.y, sample))
 
         unit = min(unit, abs(g).max()) if n <= 2 else unit
+        large = large + 1 if abs(g).max() / unit > 3 * usual else 0
         clipped = min(abs(g).max() / unit, usual * np.sqrt(n + 100))
         usual = np.sqrt(usual**2 + newest(n) * (clipped**2 - usual**2))
         g = g * clipped / abs(g).max() * (t > 0)
@@ -23,10 +24,10 @@ def path(gradient_at, start, steps, budget=None):
         rate = 0.0
         if t and stage in ("momentum", "open"):
             v = v + (stage == "momentum") * max(0.1, 1 / t) * (g - v)
-            squares = squares + newest(t) * (g**2 - squares)
+            squares = squares + newest(max(t - changed_at, 1)) * (g**2 - squares)
             direction = np.clip(v / np.sqrt(squares + 1e-24), -1, 1)
             rate = distance / np.sqrt(1 + t / SLOWING)
-            rate *= min((budget - t) / (budget * DECAYING), 1) ** 2 if budget else 1
+            rate *= min((budget - t) / ((budget - changed_at) * DECAYING), 1) ** 2 if budget else 1
             before = average.y
             average.step(
                 g, lambda _, x=rate / (size or 1) * direction: -x, counts_drift=True, drifts=n > 4
@@ -34,6 +35,7 @@ def path(gradient_at, start, steps, budget=None):
             if n <= 4:
                 move = (average.y - before) * (size or 1) / rate
                 size = max(size, move @ move / abs(move).sum())
+        changed_at = t if large == 4 else changed_at
 
         stride = min(t // 64 + 1, 8)
         if t and stage == "momentum" and t % stride == 0:

@@ -183,3 +183,14 @@ def test_a_leaf_that_has_far_to_go_gets_ahead_of_one_that_has_arrived():
     path = run(co.anytime_vr(0), gradient, [jnp.ones(9000), jnp.zeros(100)], 40).seen
     body, head = (abs(np.diff(leaf[-5:], axis=0)).mean() for leaf in path)
     assert head > 3 * body
+
+
+def test_a_late_change_in_the_data_puts_the_final_decay_off():
+    def gradient(x, t, _):
+        return x - jnp.where(t < 850, 1, -1) + 0.1 * noise(t, x.shape)
+
+    def rate(state, _):
+        return co.diagnostics(state)["rate"]
+
+    rates = run(co.adaptive_vr(1000, 0), gradient, jnp.zeros(50), 1000, rate).seen
+    assert rates[950] > 2 * rates[849] > 100 * rates[999]
