@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from ctagd_optax.common import norms, trees
 from ctagd_optax.common.ordering import settled
@@ -12,7 +11,8 @@ from ctagd_optax.common.trees import Tree
 
 SHORTEST, FIRST_SHARE = 1e-6, 2e-3  # The first distance: at least, and of the weights' RMS.
 SHARE, LARGEST_GROWTH = 0.5, 10.0  # Of the bound; and per update.
-SPARSE = 0.1  # A weight that fewer gradients reach has few steps, and takes up to the whole bound.
+# A leaf whose gradient reaches few of its weights has few steps for each, and takes a larger share.
+SPARSE, LARGEST_SHARE = 0.25, 2.0
 # Noise hides much of the distance. So up to a rate that networks bear, a leaf may take a multiple
 # of its own bound: a new head then gets ahead of a pretrained body.
 USUAL_SHARE, QUICK_START, WARM_UP = 0.05, 4.0, 1.15
@@ -46,8 +46,9 @@ class Distance(NamedTuple):
         size = jnp.where(is_early, norms.root(square / jnp.maximum(entries, 1)), 0)
         size = jnp.maximum(self.weight_size, size)
 
-        density = entries / float(max(optax.tree.size(grads), 1))
-        share = jnp.clip(SHARE * jnp.sqrt(SPARSE / density), SHARE, 1)
+        sizes = jnp.array([float(leaf.size) for leaf in jax.tree.leaves(grads)] or [0], size.dtype)
+        density = jnp.where(sums[3] > 0, sums[3] / sizes, 1)
+        share = jnp.clip(SHARE * jnp.sqrt(SPARSE / density), SHARE, LARGEST_SHARE)
         proven = share * _bound(descents.sum(), lengths.sum())
         quick = jnp.minimum(QUICK_START * _bound(descents, lengths), USUAL_SHARE * size)
         values = jnp.maximum(self.values, jnp.where(is_early, FIRST_SHARE * size, 0))

@@ -152,8 +152,8 @@ def _estimate(
     if has_own_direction:
         return state, gradient, trees.zero_unless(moves, estimate)
     recent = jnp.clip(like(count - state.changed_at, seen), 1, seen)
-    share = jnp.where(moves, scaling.newest_share(recent), 0)
-    estimate, squares = settled((estimate, scaling.mean_squares(state.mean_squares, scaled, share)))
+    squares = scaling.mean_squares(state.mean_squares, scaled, recent, moves)
+    estimate, squares = settled((estimate, squares))
     state = state._replace(estimate=estimate, mean_squares=squares)
     return state, gradient, jax.tree.map(scaling.over_rms, estimate, squares)
 

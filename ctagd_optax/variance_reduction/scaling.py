@@ -67,8 +67,14 @@ def _in_units(value: jax.Array, unit: jax.Array) -> jax.Array:
     return value * half * half
 
 
-def mean_squares(old: Tree, grads: Tree, share: jax.Array) -> Tree:
-    return trees.blend(old, jax.tree.map(jnp.square, grads), share)
+def mean_squares(old: Tree, grads: Tree, count: jax.Array, moves: jax.Array) -> Tree:
+    shares = trees.zero_unless(moves, (newest_share(count), 1 / count))
+    return trees.each(_mean_square, old, grads, given=shares)
+
+
+def _mean_square(old: jax.Array, grad: jax.Array, shares: Any) -> jax.Array:
+    """A weight with no gradient forgets slowly, or a sparse one would keep too few to settle."""
+    return trees.blend(old, grad**2, jnp.where(grad == 0, shares[1], shares[0]))
 
 
 @jax.jit
