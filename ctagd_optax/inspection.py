@@ -66,7 +66,9 @@ def diagnostics(opt_state: optax.OptState) -> dict[str, jax.Array]:
         >>> print(co.diagnostics(co.ctagd(0.1, 100).init(jnp.ones(2)))["gamma"])
         1.0
     """
-    found = _find(opt_state, "diagnostics")
+    _check_state(opt_state)
+    # A direction is a part of its method, whose names should not change with it.
+    found = _find(states.with_field(states.unwrapped(opt_state), "direction", None), "diagnostics")
     sizes = collections.Counter(group for group, _ in found)
     scalars: dict[str, jax.Array] = {}
     for place, (group, state) in enumerate(found):

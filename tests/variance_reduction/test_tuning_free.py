@@ -169,6 +169,14 @@ def test_the_direction_is_the_users():
     assert_close(found, np.array([1, 0]), 1e-2)
 
 
+def test_the_diagnostics_keep_their_names_over_any_direction():
+    plain, other = (
+        co.diagnostics(co.anytime_vr(0, direction=x).init(jnp.ones((2, 2))))
+        for x in (None, co.scale_by_eigentune())
+    )
+    assert plain.keys() == other.keys()
+
+
 def test_a_bad_direction_is_refused():
     with pytest.raises(ValueError, match=r"`direction` must be.*scale_by_adam\(\)"):
         co.anytime_vr(0, direction=optax.scale_by_adam)
