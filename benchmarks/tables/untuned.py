@@ -22,7 +22,8 @@ def measure(workload: str, method: str) -> Any:
         return tested(whole, {"rate": 1.0})
     budgets = [round(share * whole.steps) for share in SHARES]
     runs = [tested(Trainer(workload, method, steps, lanes=3), {"rate": 1.0}) for steps in budgets]
-    return runs[0] | {"steps": budgets, "test": np.hstack([run["test"] for run in runs]).tolist()}
+    losses = np.hstack([run["test"] for run in runs]).tolist()
+    return {"settings": runs[0]["settings"], "steps": budgets, "test": losses}
 
 
 def tables(rows: Any) -> str:

@@ -44,11 +44,9 @@ class Points(NamedTuple):
 
         So it meets a convex constraint that the base imposes.
         """
-        point = (
-            self.query
-            if jump is None
-            else trees.each(_next, self.query, jump, given=1 / rates.step)
-        )
+        point = self.query
+        if jump is not None:
+            point = trees.each(_next, point, jump, given=1 / rates.step)
         return optax.tree.cast_like(self.drifted(point, rates.drift / rates.step), params)
 
     def drifted(self, point: Tree, drift: jax.Array) -> Tree:

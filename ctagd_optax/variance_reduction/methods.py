@@ -138,6 +138,11 @@ def _practical(
     def step(
         state: Any, grads: Tree, params: Tree, scale: ArrayLike, same_sample: ArrayLike, extra: Any
     ) -> tuple[Tree, Any]:
+        if (direction is None) != (state.direction is None):
+            raise ValueError(
+                "The optimizer state was made with another `direction`: keep the one that `init` "
+                "had, or call `init` again."
+            )
         rate = trees.value_at(weight_decay, state.samples.gradients)
         flags = True if mask is None else mask(params) if callable(mask) else mask
         decays = jax.tree.map(lambda flag: flag * rate, jax.tree.broadcast(flags, params))

@@ -182,6 +182,9 @@ def test_a_bad_direction_is_refused():
         co.anytime_vr(0, direction=optax.scale_by_adam)
     with pytest.raises(ValueError, match="None in the paper's variant"):
         co.adaptive_vr(9, 0, direction=optax.scale_by_adam(), variant="paper")
+    state = co.anytime_vr(0, direction=optax.identity()).init(1.0)
+    with pytest.raises(ValueError, match="another `direction`"):
+        co.anytime_vr(0).update(1.0, state, 1.0)
 
 
 def test_a_leaf_that_has_far_to_go_gets_ahead_of_one_that_has_arrived():
