@@ -139,11 +139,12 @@ def batch_stepped(tx: Optimizer, grads: list[Tree]) -> Epoch:
 
     def epoch() -> np.ndarray:
         carry = jax.block_until_ready(_with_state(tx)(jax.tree.map(jnp.copy, grads[0])))
-        used, times = 0, []
+        used, times, first = 0, [], int(co.diagnostics(carry[1]).get("gradients", 0))
         while used < STEPS:
             seconds, carry = timed(step, carry, used)
             times.append(seconds)
-            used = int(carry[1].samples.gradients) if hasattr(carry[1], "samples") else used + 1
+            has_count = hasattr(carry[1], "samples")
+            used = int(carry[1].samples.gradients) - first if has_count else used + 1
         return np.array([sum(times) / used])
 
     return epoch
