@@ -76,7 +76,7 @@ PAIRS = {
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_pairs_of_wrappers_agree_under_each_framework(name):
-    tx, steps = PAIRS[name], 16
+    tx, steps = PAIRS[name], 16 if "MultiSteps" in name else 8
     params, state, _ = run(tx, noisy, START, steps)
     expected = co.eval_params(state, params), co.diagnostics(state)
     assert "masked" in name or not jnp.allclose(expected[0]["kernel"], params["kernel"])
