@@ -138,7 +138,7 @@ def _practical(
     def step(
         state: Any, grads: Tree, params: Tree, scale: ArrayLike, same_sample: ArrayLike, extra: Any
     ) -> tuple[Tree, Any]:
-        if (direction is None) != (state.direction is None):
+        if (state.mean_squares if direction else state.direction) is not None:
             raise ValueError(
                 "The optimizer state was made with another `direction`: keep the one that `init` "
                 "had, or call `init` again."

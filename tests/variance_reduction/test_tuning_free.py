@@ -185,6 +185,14 @@ def test_a_bad_direction_is_refused():
     state = co.anytime_vr(0, direction=optax.identity()).init(1.0)
     with pytest.raises(ValueError, match="another `direction`"):
         co.anytime_vr(0).update(1.0, state, 1.0)
+    with pytest.raises(ValueError, match="another `direction`"):
+        co.anytime_vr(0, direction=optax.identity()).update(1.0, co.anytime_vr(0).init(1.0), 1.0)
+
+
+def test_a_direction_may_have_none_for_its_state():
+    direction = optax.GradientTransformation(lambda _: None, lambda grads, *_: (grads, None))
+    found = answer(co.anytime_vr(0, direction=direction), lambda x, *_: x - 1, jnp.zeros(2), 300)
+    assert_close(found, np.ones(2), 1e-2)
 
 
 def test_a_leaf_that_has_far_to_go_gets_ahead_of_one_that_has_arrived():
